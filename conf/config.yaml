@@ -1,0 +1,74 @@
+# Every setting and its default. harness/config/schema.py gives the types, ranges and classes.
+defaults:
+  - _self_
+  - model: mlp
+  - data: synthetic
+  - task: auto
+  - optimizer: sgd
+  - scheduler: constant
+  - experiment: mlp
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+name: run               # runs go to <run.root>/<name>/
+seed: 0
+device: auto            # auto, cpu, cuda[:N], xpu[:N], mps
+precision: fp32         # fp32, bf16, fp16
+ipex: false             # apply Intel's ipex.optimize
+strategy: single        # under torchrun: ddp or fsdp
+
+resume: false           # false, true, auto, or a run's folder
+fork: null              # start from this checkpoint's whole state
+init_from: null         # start from this checkpoint's weights
+init_skip: []           # layers that init_from leaves alone, such as [fc]
+
+trainer:
+  epochs: 10
+  max_steps: null       # wins over epochs
+  stop_at: null         # pause at this step; not remembered
+  clip_norm: null       # the largest gradient norm
+  ema: null             # decay of a moving average of the weights, such as 0.999
+  micro_batches: 1      # split each batch to save memory
+  threads: null         # CPU threads; null is the run's earlier count, or PyTorch's choice
+  channels_last: true   # for models with 2-D convolutions
+  compile: false        # torch.compile
+  deterministic: true   # false may be faster on a GPU, and gives up equal bits
+
+checkpoint:
+  every_steps: null
+  every_seconds: 120
+  keep_last: 3
+  keep_every: null      # also keep those whose step is a multiple of this
+  keep_best: 1          # also keep the best by eval.monitor
+
+eval:
+  every_steps: null     # null is after each epoch
+  monitor: null         # null is val/accuracy if there is one, or val/loss
+  mode: null            # min or max; null is min for a loss or an error, otherwise max
+  test: true            # score the test split too; it never picks a checkpoint
+
+log:
+  progress: true
+  tensorboard: true
+
+recovery:
+  enabled: true             # false trains in this process, for debuggers
+  max_restarts: 5           # in a row, without a new checkpoint
+  hang_seconds: 600
+  max_micro_batches: null   # out of memory: double trainer.micro_batches up to this
+  fallback_device: null     # where to go on when memory still runs out, or the device keeps getting lost
+
+run:
+  root: runs
+  dir: null             # use exactly this folder
+  sweep: null           # filled in by a sweep: the values that this job was given
+
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  job:
+    chdir: false
+  sweep:
+    dir: ${run.root}/.sweeps/${now:%Y%m%d-%H%M%S-%f}
+    subdir: .

@@ -1,0 +1,13 @@
+# CIFAR-10, by Alex Krizhevsky, Vinod Nair and Geoffrey Hinton.
+_kind_: cifar10
+url: https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz
+size: 32            # images are resized to this
+crop: 4             # shift each training image by up to this many pixels
+flip: true
+mean: [0.4914, 0.4822, 0.4465]
+std: [0.2470, 0.2435, 0.2616]
+batch_size: 128     # of one update, over all ranks and micro-batches
+drop_last: false    # leave out an epoch's short last batch
+val_fraction: 0.0   # hold this part of the training data out for validation
+root: data
+workers: 0          # loader processes, for data=custom

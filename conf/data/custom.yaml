@@ -1,0 +1,13 @@
+# Any map-style Dataset. Add its arguments with +data.train.NAME=VALUE, and write paths as ${data.root}/x.
+train:
+  _target_: ???
+val:
+  _target_: null
+test:
+  _target_: null
+collate_fn: null    # a function's dotted name
+batch_size: 32      # of one update, over all ranks and micro-batches
+drop_last: false    # leave out an epoch's short last batch
+val_fraction: 0.0   # hold this part of the training data out for validation
+root: data
+workers: 0          # loader processes, for data=custom

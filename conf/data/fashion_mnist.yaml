@@ -1,0 +1,13 @@
+# Fashion-MNIST, by Zalando Research.
+_kind_: fashion_mnist
+url: http://fashion-mnist.s3-website.eu-central-1.amazonaws.com
+size: 28            # images are resized to this
+crop: 0             # shift each training image by up to this many pixels
+flip: false
+mean: [0.2860]
+std: [0.3530]
+batch_size: 128     # of one update, over all ranks and micro-batches
+drop_last: false    # leave out an epoch's short last batch
+val_fraction: 0.0   # hold this part of the training data out for validation
+root: data
+workers: 0          # loader processes, for data=custom

@@ -1,0 +1,9 @@
+# Generated points in clusters on a circle: something for a GAN to imitate.
+_kind_: ring
+samples: 2048
+modes: 8
+batch_size: 128     # of one update, over all ranks and micro-batches
+drop_last: false    # leave out an epoch's short last batch
+val_fraction: 0.0   # hold this part of the training data out for validation
+root: data
+workers: 0          # loader processes, for data=custom

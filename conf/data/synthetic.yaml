@@ -1,0 +1,12 @@
+# Generated regression data.
+_kind_: synthetic
+samples: 1000
+val_samples: 0
+inputs: 10
+outputs: 100
+targets: learnable  # learnable: a fixed random network's outputs. noise: standard normal
+batch_size: 32      # of one update, over all ranks and micro-batches
+drop_last: false    # leave out an epoch's short last batch
+val_fraction: 0.0   # hold this part of the training data out for validation
+root: data
+workers: 0          # loader processes, for data=custom

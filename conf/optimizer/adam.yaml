@@ -1,0 +1,6 @@
+_kind_: adam
+lr: 0.001
+betas: [0.9, 0.999]
+eps: 1e-8
+weight_decay: 0.0
+amsgrad: false

@@ -1,0 +1,6 @@
+_kind_: adamw
+lr: 0.001
+betas: [0.9, 0.999]
+eps: 1e-8
+weight_decay: 0.01
+amsgrad: false

@@ -1,0 +1,2 @@
+_kind_: constant
+warmup_steps: 0

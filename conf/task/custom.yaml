@@ -1,0 +1,2 @@
+# An object with loss(model, batch, objective) and evaluate(model, batch).
+_target_: ???

@@ -1,0 +1,2 @@
+# Mean squared error.
+_kind_: regress

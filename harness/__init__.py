@@ -1,0 +1,20 @@
+"""A PyTorch trainer whose runs continue bit for bit after a kill, and show the evidence."""
+
+from typing import TYPE_CHECKING, Any
+
+from harness.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from harness.run.own_loop import Run
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "Run", "RunError"]
+
+
+def __getattr__(name: str) -> Any:
+    # Run needs torch, which the commands that only read a run must not pay for.
+    if name == "Run":
+        from harness.run.own_loop import Run
+
+        return Run
+    raise AttributeError(f"module 'harness' has no attribute {name!r}")

@@ -1,0 +1,85 @@
+"""Settings in YAML files, read within limits and without Hydra."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from harness import files
+from harness.errors import InputError
+
+MAX_BYTES = 1 << 20
+MAX_VALUES = 20_000
+MAX_DEPTH = 32
+
+
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    pass
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+for _side in (_Loader, _Dumper):
+    # YAML 1.1 takes 1e-3 for text. Hydra, and everyone who types it, takes it for a number.
+    _side.add_implicit_resolver(
+        "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+    )
+
+
+def checked(path: Path) -> bytes:
+    """The file's content, if it is YAML of a believable size once its aliases are expanded."""
+    try:
+        content = files.read_limited(path, MAX_BYTES)
+        _measure(content)
+    except (OSError, ValueError, yaml.YAMLError) as problem:
+        raise InputError(f"Cannot read {path}: {problem}\nCorrect the file, or restore a copy.") from None
+    return content
+
+
+def _measure(content: bytes) -> None:
+    values, deepest = 0, 0
+    anchors: dict[str | None, tuple[int, int]] = {}  # the size and height of what each one stands for
+    opened: list[tuple[str | None, int]] = []
+    for event in yaml.parse(content, _Loader):
+        size, height = 1, 0
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, values))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, start = opened.pop()
+            anchors[anchor], size = (values - start, deepest - len(opened)), 0
+        elif isinstance(event, yaml.AliasEvent):
+            if any(anchor == event.anchor for anchor, _ in opened):
+                raise ValueError(f"its alias *{event.anchor} contains itself")
+            size, height = anchors.get(event.anchor, (1, 0))
+        values, deepest = values + size, max(deepest, len(opened) + height)
+        if deepest > MAX_DEPTH:
+            raise ValueError(f"it is nested deeper than the limit of {MAX_DEPTH} levels")
+        if values > MAX_VALUES:
+            raise ValueError(f"it holds more than the limit of {MAX_VALUES:,} values")
+
+
+def read(path: Path) -> dict[str, Any]:
+    try:
+        settings = yaml.load(checked(path), _Loader)
+    except (ValueError, yaml.YAMLError) as problem:
+        raise InputError(f"Cannot read {path}: {problem}\nCorrect the file, or restore a copy.") from None
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} holds no settings. Correct the file, or restore a copy.")
+    return settings
+
+
+def dump(settings: dict[str, Any]) -> str:
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def write(path: Path, settings: dict[str, Any]) -> None:
+    content = dump(settings).encode()
+    try:
+        _measure(content)
+    except ValueError as problem:
+        raise InputError(f"The config is too large: {problem}. Keep bulk data in its own file.") from None
+    files.write_whole(path, content)

@@ -1,0 +1,134 @@
+"""Settings as plain dicts: their classes, their differences, and how to spell them as overrides."""
+
+import copy
+import dataclasses
+import functools
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.config import saved, schema
+
+Settings = dict[str, Any]
+
+DATA_ROOT = "${data.root}"
+ABSENT = "(not set)"
+
+_PACKAGE = Path(__file__).parents[1]
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a clone
+
+
+@dataclass(frozen=True)
+class Difference:
+    key: str
+    old: Any
+    new: Any
+
+    def __str__(self) -> str:
+        return f"{self.key} {show(self.old)} -> {show(self.new)}"
+
+
+def kind_of(group: Mapping[str, Any]) -> str:
+    return group.get("_kind_", "custom")
+
+
+def options_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key != "_kind_"}
+
+
+def is_own_loop(settings: Settings) -> bool:
+    return "recipe" in settings
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in settings.items():
+        if isinstance(value, dict) and value:
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+@functools.cache
+def _classes() -> dict[str, str]:
+    sections: list[tuple[str, Any]] = [("", schema.Config)]
+    sections += [(f"{one.name}.", one.type) for one in dataclasses.fields(schema.Config) if not one.metadata]
+    sections += [(f"{group}.", kind) for group, kinds in schema.GROUPS.items() for kind in kinds.values()]
+    return {
+        prefix + one.name: one.metadata["class"]
+        for prefix, section in sections
+        for one in dataclasses.fields(section)
+        if one.metadata
+    }
+
+
+def class_of(key: str) -> str:
+    """A key that the schema does not list is an argument of the user's code, and so part of the recipe."""
+    return _classes().get(".".join(key.split(".")[:2]), schema.RECIPE)
+
+
+@functools.cache
+def _defaults(name: str) -> Settings:
+    return {key: value for key, value in saved.read(CONF / name).items() if key not in ("defaults", "hydra")}
+
+
+def with_defaults(settings: Settings) -> Settings:
+    """Fill in the keys that a user's file, or a run from an earlier release, leaves out."""
+    if is_own_loop(settings):
+        return settings
+    filled = {**copy.deepcopy(_defaults("config.yaml")), **settings}
+    for key, default in _defaults("config.yaml").items():
+        if isinstance(default, dict) and isinstance(filled[key], dict):
+            filled[key] = {**default, **filled[key]}
+    for group, kinds in schema.GROUPS.items():
+        if isinstance(given := filled.get(group), dict) and (kind := str(kind_of(given))) in kinds:
+            filled[group] = {**copy.deepcopy(_defaults(f"{group}/{kind}.yaml")), **given}
+    return filled
+
+
+def differences(old: Settings, new: Settings, *classes: str) -> list[Difference]:
+    """The settings of these classes, or of any, that differ. A swapped group counts as one."""
+    old, new = dict(with_defaults(old)), dict(with_defaults(new))
+    for group in schema.GROUPS:
+        pair = old.get(group), new.get(group)
+        if isinstance(pair[0], dict) and isinstance(pair[1], dict) and kind_of(pair[0]) != kind_of(pair[1]):
+            old[group], new[group] = kind_of(pair[0]), kind_of(pair[1])
+    return [
+        difference
+        for difference in compare_flat(flatten(old), flatten(new))
+        if not classes or class_of(difference.key) in classes
+    ]
+
+
+def compare_flat(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Difference]:
+    pairs = (Difference(key, old.get(key, ABSENT), new.get(key, ABSENT)) for key in {**old, **new})
+    return [pair for pair in pairs if pair.old != pair.new and repr(pair.old) != repr(pair.new)]  # NaN
+
+
+def show(value: Any) -> str:
+    """A value as it would be typed in an override."""
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
+
+
+def override(key: str, value: Any) -> str:
+    """`key=value`, quoted if Hydra's grammar would read the value as anything but what it is."""
+    text = show(value)
+    if isinstance(value, str) and (
+        not re.fullmatch(r"[A-Za-z_./][A-Za-z0-9_./:+-]*", text)
+        or re.fullmatch(r"true|false|null|inf|nan|\.\d.*", text.lower())
+    ):
+        text = "'" + text.replace("'", "\\'") + "'"
+    return f"{key}={text}"
+
+
+def wants_highest(monitor: str, mode: str | None) -> bool:
+    """Whether higher is better. Unless told: not for a loss or an error, and otherwise yes."""
+    if mode is not None:
+        return mode == "max"
+    return not re.search(r"loss|err|mse|mae|nll|perplexity|distance", monitor.lower())

@@ -1,0 +1,94 @@
+"""Messages for the user, on the terminal and in a run's train.log."""
+
+import contextlib
+import logging
+import re
+import shlex
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def plain(text: object) -> str:
+    """Spell out the characters that a terminal would obey instead of showing."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    minutes, whole = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{whole:02}"
+
+
+def some(names: Iterable[str], most: int = 8) -> str:
+    listed = list(names)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
+
+
+def command(*words: object) -> str:
+    """A harness command line that can be pasted into a shell."""
+    return "python -m harness " + shlex.join(str(word) for word in words)
+
+
+class _Terminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # The streams are looked up each time because the progress bar replaces them.
+        stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        with contextlib.suppress(OSError):  # a closed terminal must not cost the checkpoint
+            stream.write(record.getMessage().encode(encoding, "backslashreplace").decode(encoding) + "\n")
+            stream.flush()
+
+
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """The checkpoint writer reports a failing disk; a traceback for each message would bury that."""
+
+
+_log = logging.Logger("harness", logging.INFO)
+_terminal = _Terminal()
+_log.addHandler(_terminal)
+
+
+def say(message: str) -> None:
+    _log.info(plain(message))
+
+
+def warn(message: str) -> None:
+    _log.warning(plain(f"Warning: {message}"))
+
+
+def error(message: str) -> None:
+    _log.error(plain(f"Error: {message}"))
+
+
+@contextlib.contextmanager
+def copied_to(path: Path) -> Iterator[None]:
+    """Also append each message to a file."""
+    handler = _LogFile(path, encoding="utf-8")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    _log.addHandler(handler)
+    try:
+        yield
+    finally:
+        _log.removeHandler(handler)
+        with contextlib.suppress(OSError):
+            handler.close()
+
+
+@contextlib.contextmanager
+def showing(level: int) -> Iterator[None]:
+    """Keep messages below a logging level off the terminal."""
+    before = _terminal.level
+    _terminal.setLevel(level)
+    try:
+        yield
+    finally:
+        _terminal.setLevel(before)

@@ -1,0 +1,17 @@
+"""The errors that are shown as a message, without a traceback."""
+
+
+class HarnessError(Exception):
+    """An error whose text gives the cause and the remedy."""
+
+    status = 1
+
+
+class RunError(HarnessError):
+    """The run cannot go on: a non-finite loss, a full disk, no good checkpoint."""
+
+
+class InputError(HarnessError):
+    """The request is wrong, and nothing was harmed."""
+
+    status = 2

@@ -1,0 +1,147 @@
+"""A run's folder: its paths, its lock, and finding such folders."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+
+from harness import console, history
+from harness.config import saved
+from harness.config.settings import Settings
+from harness.errors import InputError
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def attempts(self) -> Path:
+        return self.path / "attempts.jsonl"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def epochs(self) -> Path:
+        return self.path / "epochs.csv"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "train.log"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def set_aside(self) -> Path:
+        return self.path / "set-aside"
+
+    @property
+    def _lock(self) -> Path:
+        return self.path / ".lock"
+
+    def is_run(self) -> bool:
+        # Many folders have a config.yaml, Hydra's own among them.
+        return self.config.is_file() and self.attempts.is_file()
+
+    def is_vacant(self) -> bool:
+        """Whether a new run can go here. A kill during `create` leaves nothing that counts."""
+        if not self.path.is_dir():
+            return not self.path.exists()
+        left = [path for path in self.path.iterdir() if not path.name.startswith(".")]
+        return all(path == self.attempts and not path.stat().st_size for path in left)
+
+    def create(self, settings: Settings) -> None:
+        self.attempts.touch()
+        saved.write(self.config, settings)
+
+    def settings(self) -> Settings:
+        return saved.read(self.config)
+
+    def history(self) -> list[history.AttemptRecord]:
+        return history.read(self.attempts)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the run's one writer. A folder in which no attempt came to begin is not left behind."""
+        new = self.is_vacant()
+        made = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        lock = filelock.FileLock(self._lock)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=2)  # `status`, and a process just killed, hold it for a moment
+        except filelock.Timeout:
+            raise InputError(
+                f"{self} is in use by another process. Stop that one first, or watch it with: "
+                + console.command("status", self)
+            ) from None
+        except OSError as problem:
+            raise InputError(f"Cannot write to {self}: {problem}. Choose a writable folder.") from None
+        try:
+            yield
+        finally:
+            unused = new and not (self.attempts.is_file() and self.attempts.stat().st_size)
+            if unused:
+                for path in (self.config, self.attempts, self.log):
+                    path.unlink(missing_ok=True)
+            lock.release()
+            if unused:
+                with contextlib.suppress(OSError):
+                    self._lock.unlink(missing_ok=True)
+                    for path in made:
+                        path.rmdir()
+
+    def in_use(self) -> bool:
+        try:
+            if os.name == "posix":
+                # filelock would open it for writing, which a reader may not be allowed to do.
+                import fcntl
+
+                with open(self._lock, "rb") as file:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            elif self._lock.exists():
+                with filelock.FileLock(self._lock, timeout=0):
+                    pass
+        except (BlockingIOError, filelock.Timeout):
+            return True
+        except OSError:
+            return False
+        return False
+
+
+def runs_under(path: Path) -> list[RunFolder]:
+    found = []
+    for parent, children, _ in os.walk(path):
+        children[:] = sorted(name for name in children if not name.startswith("."))
+        if (folder := RunFolder(Path(parent))).is_run():
+            found.append(folder)
+            children.clear()
+    return found
+
+
+def open_run(path: str | Path) -> RunFolder:
+    folder = RunFolder(Path(path).expanduser())
+    if folder.is_run():
+        return folder
+    if not folder.path.exists():
+        raise InputError(f"There is no run at {folder}. To list your runs: {console.command('status')}")
+    if inside := runs_under(folder.path):
+        raise InputError(f"{folder} is a folder of runs. Name one: {console.some(map(str, inside[::-1]), 3)}")
+    raise InputError(f"{folder} is not a run: a run's folder has config.yaml and attempts.jsonl.")

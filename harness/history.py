@@ -1,0 +1,81 @@
+"""attempts.jsonl: the start, seam and end of each attempt, as one event a line."""
+
+import contextlib
+import datetime
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from harness import console, files
+
+
+@dataclass(frozen=True)
+class Seam:
+    """Where an attempt meets the one before it."""
+
+    verdict: str  # exact, close, restored or broken
+    detail: str
+    repeated: int = 0
+
+
+@dataclass(frozen=True)
+class AttemptRecord:
+    number: int
+    start_step: int
+    started: str
+    device: str
+    numerics: dict[str, Any]
+    total_steps: int | None = None
+    tensorboard: bool = False
+    changed: list[str] = field(default_factory=list)  # numerics, against the attempt before
+    seam: Seam | None = None
+    end_step: int | None = None
+    end_time: str | None = None
+    state: str | None = None  # finished, stopped, failed or crashed; None until the end is recorded
+    cause: str | None = None
+
+
+def timestamp(seconds: float | None = None) -> str:
+    moment = datetime.datetime.now() if seconds is None else datetime.datetime.fromtimestamp(seconds)
+    return moment.astimezone().isoformat(timespec="milliseconds")
+
+
+def seconds_between(earlier: str, later: str) -> float:
+    return (datetime.datetime.fromisoformat(later) - datetime.datetime.fromisoformat(earlier)).total_seconds()
+
+
+def event(kind: str, attempt: int, step: int, **details: Any) -> dict[str, Any]:
+    return {"event": kind, "attempt": attempt, "step": step, "time": timestamp(), **details}
+
+
+def append(path: Path, *events: dict[str, Any]) -> None:
+    """Record events. A failing disk is worth a warning here, not the run."""
+    try:
+        files.repair_tail(path)
+        with open(path, "ab") as file:
+            file.write("".join(json.dumps(one) + "\n" for one in events).encode())
+        files.sync(path)
+    except OSError as problem:
+        console.warn(f"Could not write to {path}: {problem}")
+
+
+def read(path: Path) -> list[AttemptRecord]:
+    attempts: dict[int, dict[str, Any]] = {}
+    for line in path.read_bytes().splitlines() if path.is_file() else []:
+        # A damaged line loses its own event and no other.
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            _fold(files.parse_record(line) or {}, attempts)
+    return [AttemptRecord(**fields) for fields in attempts.values()]
+
+
+def _fold(one: dict[str, Any], attempts: dict[int, dict[str, Any]]) -> None:
+    number, step, time = int(one["attempt"]), int(one["step"]), one["time"]
+    datetime.datetime.fromisoformat(time)
+    if one["event"] == "start":
+        kept = {key: one[key] for key in ("device", "numerics", "total_steps", "tensorboard", "changed")}
+        attempts[number] = {"number": number, "start_step": step, "started": time, **kept}
+    elif one["event"] == "seam":
+        attempts[number]["seam"] = Seam(one["seam"], one["detail"], one["repeated"])
+    elif one["event"] == "end":
+        attempts[number].update(end_step=step, end_time=time, state=one["state"], cause=one["cause"])

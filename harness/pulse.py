@@ -1,0 +1,37 @@
+"""What an attempt and its supervisor share: signs of life in one direction, a stop in the other."""
+
+import contextlib
+import ctypes
+from collections.abc import Iterator
+
+SLOW = 10.0
+
+
+class Pulse(ctypes.Structure):
+    """A few numbers, in shared memory when there is a supervisor."""
+
+    _fields_ = (
+        ("beats", ctypes.c_int64),  # grows whenever the attempt gets something done
+        ("step", ctypes.c_int64),
+        ("patience", ctypes.c_double),  # multiplies recovery.hang_seconds
+        ("begun", ctypes.c_bool),  # from here on the attempt has work to lose
+        ("stop", ctypes.c_int),  # the signal that the supervisor received
+    )
+    beats: int
+    step: int
+    patience: float
+    begun: bool
+    stop: int
+
+    def beat(self) -> None:
+        self.beats += 1
+
+    @contextlib.contextmanager
+    def patient(self, factor: float = SLOW) -> Iterator[None]:
+        """Mark work that may take longer than a step without being a hang."""
+        before, self.patience = self.patience, max(factor, self.patience)
+        try:
+            yield
+        finally:
+            self.beat()
+            self.patience = before

@@ -1,0 +1,102 @@
+"""Stop signals, and the processes that must or must not die of them."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+STOP_SIGNALS = tuple(
+    getattr(signal, name)
+    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
+    if hasattr(signal, name)
+)
+
+
+def name_of(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+class Stopped(SystemExit):
+    """Leaves a loop that a signal stopped, so that no code after it takes the model for finished."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(128 + number)
+        self.number = number
+
+
+def _quit() -> None:
+    os._exit(128 + signal.SIGINT)
+
+
+class StopSignals:
+    """While entered, a stop signal only sets `received`. A second Ctrl-C calls `impatient`."""
+
+    def __init__(self, impatient: Callable[[], object] = _quit) -> None:
+        self.received = 0
+        self._impatient = impatient
+        self._interrupts = 0
+        self._before: dict[int, Any] = {}
+
+    def __enter__(self) -> "StopSignals":
+        if threading.current_thread() is threading.main_thread():
+            for number in STOP_SIGNALS:
+                # nohup asks for a run that outlives its terminal.
+                if name_of(number) != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
+                    self._before[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._before.clear()
+
+    def _handle(self, number: int, frame: object) -> None:
+        self.received = self.received or number
+        self._interrupts += number == signal.SIGINT
+        if self._interrupts > 1:
+            self._impatient()
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[None]:
+    """Block the stop signals in this thread. A process started meanwhile is born with them blocked."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def die_with_parent() -> None:
+    """Have Linux kill this process the moment its parent dies, even inside a stuck driver call."""
+    if sys.platform == "linux":
+        pr_set_pdeathsig = 1
+        ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGKILL)
+
+
+def obey_only_parent() -> None:
+    """For data workers, which must outlive a signal to the whole job until the step is finished."""
+    die_with_parent()
+    if sys.platform != "linux":
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        return
+    parent = os.getppid()
+
+    def wait() -> None:
+        while signal.sigwaitinfo(STOP_SIGNALS).si_pid != parent:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    threading.Thread(target=wait, daemon=True).start()
