@@ -8,6 +8,8 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from harness import files
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -72,6 +74,7 @@ def error(message: str) -> None:
 @contextlib.contextmanager
 def copied_to(path: Path) -> Iterator[None]:
     """Also append each message to a file."""
+    files.repair_tail(path)
     handler = _LogFile(path, encoding="utf-8")
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
     _log.addHandler(handler)

@@ -43,6 +43,10 @@ _LOST = (
 )
 
 
+class DeviceGone(RuntimeError):
+    """A device that an earlier attempt had is no longer there."""
+
+
 def resolve(name: str, index: int | None = None) -> torch.device:
     """The device that a `device=` value asks for. `index` is this rank's number on its host."""
     if name == "auto":
@@ -163,6 +167,11 @@ def peak_memory(device: torch.device) -> int | None:
     return module.max_memory_allocated(device) if hasattr(module, "max_memory_allocated") else None
 
 
+def can_fork() -> bool:
+    """Whether a forked child could use any device."""
+    return platform.system() == "Linux" and not (torch.cuda.is_initialized() or torch.xpu.is_initialized())
+
+
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -204,7 +213,7 @@ def fault(error: BaseException) -> Literal["out of memory", "device lost"] | Non
         return "out of memory"
     if "device-side assert" in text:  # an index out of range: the program's fault, and it would recur
         return None
-    if isinstance(error, torch.AcceleratorError) or any(sign in text for sign in _LOST):
+    if isinstance(error, torch.AcceleratorError | DeviceGone) or any(sign in text for sign in _LOST):
         return "device lost"
     return None
 
@@ -235,3 +244,19 @@ def ipex_optimize(module: torch.nn.Module, optimizer: torch.optim.Optimizer) -> 
     import intel_extension_for_pytorch as ipex
 
     return ipex.optimize(module, optimizer=optimizer, inplace=True)[1]
+
+
+def survey() -> Iterator[str]:
+    """For each kind of device, what is there or how to get it."""
+    instructions = torch.backends.cpu.get_cpu_capability()
+    yield f"cpu: {hardware(CPU)}, {cores()} cores, {instructions}"
+    for kind in dict.fromkeys([*INSTALL, resolve("auto").type]):
+        if reason := why_absent(kind):
+            yield f"{kind}: not available: {reason}.\n  {INSTALL[kind]}"
+        elif kind != "cpu":
+            for index in range(torch.get_device_module(kind).device_count()):
+                yield f"{kind}:{index}: {hardware(torch.device(kind, index))}"
+    reason = why_no_ipex(CPU)
+    yield f"\nipex: {reason.splitlines()[0] if reason else f'{ipex_version()} is ready.'}"
+    yield "  Intel has retired IPEX, and device=xpu needs only PyTorch. For ipex=true all the same:"
+    yield f"  On cpu: {IPEX_CPU}\n  On xpu: {IPEX_XPU}"

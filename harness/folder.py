@@ -3,15 +3,15 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-
-import filelock
 
 from harness import console, history
 from harness.config import saved
 from harness.config.settings import Settings
+from harness.curve import metrics
 from harness.errors import InputError
+from harness.history import AttemptRecord
 
 
 @dataclass(frozen=True)
@@ -75,12 +75,21 @@ class RunFolder:
     def settings(self) -> Settings:
         return saved.read(self.config)
 
-    def history(self) -> list[history.AttemptRecord]:
+    def history(self) -> list[AttemptRecord]:
         return history.read(self.attempts)
+
+    def abandoned(self, attempt: AttemptRecord) -> AttemptRecord:
+        """The record of an attempt that was killed together with whatever could have recorded its end."""
+        step, time = attempt.start_step, attempt.started
+        if (rows := metrics.last_rows(self.metrics, 1)) and rows[0].get("attempt") == attempt.number:
+            step, time = rows[0]["step"], history.timestamp(self.metrics.stat().st_mtime)
+        return replace(attempt, end_step=step, end_time=time, state="crashed", cause=history.VANISHED)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Be the run's one writer. A folder in which no attempt came to begin is not left behind."""
+        import filelock  # here, because readers of a run must start quickly
+
         new = self.is_vacant()
         made = [path for path in (self.path, *self.path.parents) if not path.exists()]
         lock = filelock.FileLock(self._lock)
@@ -117,9 +126,11 @@ class RunFolder:
                 with open(self._lock, "rb") as file:
                     fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             elif self._lock.exists():
+                import filelock
+
                 with filelock.FileLock(self._lock, timeout=0):
                     pass
-        except (BlockingIOError, filelock.Timeout):
+        except (BlockingIOError, TimeoutError):
             return True
         except OSError:
             return False
@@ -145,3 +156,9 @@ def open_run(path: str | Path) -> RunFolder:
     if inside := runs_under(folder.path):
         raise InputError(f"{folder} is a folder of runs. Name one: {console.some(map(str, inside[::-1]), 3)}")
     raise InputError(f"{folder} is not a run: a run's folder has config.yaml and attempts.jsonl.")
+
+
+def run_around(path: Path) -> RunFolder | None:
+    """The run that a path is, or is a checkpoint of."""
+    inside = [path.parent.parent] if path.parent.name == "checkpoints" else []
+    return next((folder for folder in map(RunFolder, [path, *inside]) if folder.is_run()), None)

@@ -9,6 +9,8 @@ from typing import Any
 
 from harness import console, files
 
+VANISHED = "killed, or the machine went down"
+
 
 @dataclass(frozen=True)
 class Seam:
@@ -34,6 +36,16 @@ class AttemptRecord:
     end_time: str | None = None
     state: str | None = None  # finished, stopped, failed or crashed; None until the end is recorded
     cause: str | None = None
+    best: dict[str, Any] | None = None  # the run's best score when this attempt ended
+
+
+def summary(attempt: AttemptRecord) -> str:
+    line = f"Attempt {attempt.number} from step {attempt.start_step} on {attempt.device}"
+    if attempt.seam:
+        line += f", seam {attempt.seam.verdict}: {attempt.seam.detail}"
+    if attempt.state:
+        line += f"; {attempt.state} at step {attempt.end_step}"
+    return line + (f" ({attempt.cause})" if attempt.cause and attempt.cause != attempt.state else "")
 
 
 def timestamp(seconds: float | None = None) -> str:
@@ -75,7 +87,10 @@ def _fold(one: dict[str, Any], attempts: dict[int, dict[str, Any]]) -> None:
     if one["event"] == "start":
         kept = {key: one[key] for key in ("device", "numerics", "total_steps", "tensorboard", "changed")}
         attempts[number] = {"number": number, "start_step": step, "started": time, **kept}
+    elif one["event"] == "plan":
+        attempts[number]["total_steps"] = one["total_steps"]
     elif one["event"] == "seam":
         attempts[number]["seam"] = Seam(one["seam"], one["detail"], one["repeated"])
     elif one["event"] == "end":
         attempts[number].update(end_step=step, end_time=time, state=one["state"], cause=one["cause"])
+        attempts[number]["best"] = one.get("best")

@@ -16,12 +16,14 @@ class Pulse(ctypes.Structure):
         ("patience", ctypes.c_double),  # multiplies recovery.hang_seconds
         ("begun", ctypes.c_bool),  # from here on the attempt has work to lose
         ("stop", ctypes.c_int),  # the signal that the supervisor received
+        ("device", ctypes.c_char * 64),  # the one that an earlier attempt under this supervisor had
     )
     beats: int
     step: int
     patience: float
     begun: bool
     stop: int
+    device: bytes
 
     def beat(self) -> None:
         self.beats += 1

@@ -10,9 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 STOP_SIGNALS = tuple(
-    getattr(signal, name)
-    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
-    if hasattr(signal, name)
+    getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
 )
 
 
@@ -40,16 +38,13 @@ class StopSignals:
 
     def __init__(self, impatient: Callable[[], object] = _quit) -> None:
         self.received = 0
+        self.seen: set[int] = set()
         self._impatient = impatient
         self._interrupts = 0
         self._before: dict[int, Any] = {}
 
     def __enter__(self) -> "StopSignals":
-        if threading.current_thread() is threading.main_thread():
-            for number in STOP_SIGNALS:
-                # nohup asks for a run that outlives its terminal.
-                if name_of(number) != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
-                    self._before[number] = signal.signal(number, self._handle)
+        self._before = handle_all(self._handle)
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -59,9 +54,30 @@ class StopSignals:
 
     def _handle(self, number: int, frame: object) -> None:
         self.received = self.received or number
+        self.seen.add(number)
         self._interrupts += number == signal.SIGINT
         if self._interrupts > 1:
             self._impatient()
+
+
+def stop_at_once() -> None:
+    """Until a process has something to save, a stop signal just leaves."""
+
+    def leave(number: int, frame: object) -> None:
+        raise Stopped(number)
+
+    handle_all(leave)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def handle_all(handler: Callable[[int, Any], object]) -> dict[int, Any]:
+    """Give the stop signals a handler, and return those that they had."""
+    if threading.current_thread() is not threading.main_thread():
+        return {}
+    # nohup asks for a run that outlives its terminal.
+    wanted = [n for n in STOP_SIGNALS if name_of(n) != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]
+    return {number: signal.signal(number, handler) for number in wanted}
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ data:
 optimizer:
   lr: 0.0003
 trainer:
-  epochs: 100
+  epochs: 75
 checkpoint:
   every_steps: 200
 eval:

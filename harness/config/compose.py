@@ -28,7 +28,7 @@ from harness.config import saved, schema
 from harness.config.settings import CONF, DATA_ROOT, Settings, flatten, is_own_loop, override, with_defaults
 from harness.config.validate import replace_text, resolve, unknown_key, validate
 from harness.errors import InputError
-from harness.folder import RunFolder, open_run
+from harness.folder import RunFolder, open_run, run_around
 
 _PATH_KEYS = ("resume", "fork", "init_from", "name", "run.dir", "run.root", "data.root")
 
@@ -75,7 +75,7 @@ class _Loader(ConfigLoaderImpl):
             self._base = {key: self._base[key] for key in ("fork", "init_from", "init_skip", "run")}
         if self._swapped:
             # Naming the option that is there already is no swap.
-            others = [one.input_line for key, one in chosen.items() if key not in self._swapped]
+            others = [str(one.input_line) for key, one in chosen.items() if key not in self._swapped]
             defaults = self.compute_defaults_list(config_name, others, RunMode.MULTIRUN)
             there = dict(defaults.overrides.known_choices)
             there.update({g: node.get("_kind_", "custom") for g, node in self._saved_groups().items()})
@@ -128,12 +128,6 @@ def trainer_settings(folder: RunFolder) -> Settings:
 
 def under_torchrun() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
-
-
-def run_around(path: Path) -> RunFolder | None:
-    """The run that a path is, or is a checkpoint of."""
-    inside = [path.parent.parent] if path.parent.name == "checkpoints" else []
-    return next((folder for folder in map(RunFolder, [path, *inside]) if folder.is_run()), None)
 
 
 def _saved_base(chosen: dict[str, Override]) -> Settings | None:
@@ -213,6 +207,7 @@ class Composer:
             raise InputError(self._explain_unknown(found[1], overrides)) from None
         if composed.hydra.job.chdir or composed.hydra.run.dir != ".":
             raise InputError("A run has its own folder: use run.dir, not hydra.run.dir or hydra.job.chdir.")
+        HydraConfig.instance().set_config(composed)
         return composed
 
     def _explain_unknown(self, key: str, overrides: Sequence[str]) -> str:
@@ -225,6 +220,4 @@ class Composer:
         return f"{message}\nTo see all settings: {console.command('train', '--cfg', 'job')}"
 
     def config(self, overrides: Sequence[str]) -> schema.Config:
-        composed = self.compose(quote_paths(overrides))
-        HydraConfig.instance().set_config(composed)
-        return validate(resolve(composed))
+        return validate(resolve(self.compose(quote_paths(overrides))))

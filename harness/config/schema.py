@@ -90,12 +90,12 @@ class Config:
     task: dict[str, Any] = setting()
     optimizer: dict[str, Any] = setting()
     scheduler: dict[str, Any] = setting()
-    trainer: TrainerConfig
-    checkpoint: CheckpointConfig
-    eval: EvalConfig
-    log: LogConfig
-    recovery: RecoveryConfig
-    run: RunConfig
+    trainer: TrainerConfig = field()
+    checkpoint: CheckpointConfig = field()
+    eval: EvalConfig = field()
+    log: LogConfig = field()
+    recovery: RecoveryConfig = field()
+    run: RunConfig = field()
 
 
 @dataclass
@@ -240,20 +240,8 @@ class OwnScheduler(Imported):
 # A built-in option names itself by `_kind_`. One without that key is the group's `custom`.
 GROUPS: dict[str, dict[str, type]] = {
     "model": {"mlp": Mlp, "resnet20": NoOptions, "resnet50": ResNet50, "gan": Gan, "custom": Imported},
-    "data": {
-        "synthetic": Synthetic,
-        "ring": Ring,
-        "cifar10": Images,
-        "fashion_mnist": Images,
-        "custom": OwnData,
-    },
-    "task": {
-        "auto": NoOptions,
-        "classify": Classify,
-        "regress": NoOptions,
-        "gan": NoOptions,
-        "custom": Imported,
-    },
+    "data": {"synthetic": Synthetic, "ring": Ring, "cifar10": Images, "fashion_mnist": Images, "custom": OwnData},
+    "task": {"auto": NoOptions, "classify": Classify, "regress": NoOptions, "gan": NoOptions, "custom": Imported},
     "optimizer": {"sgd": Sgd, "adam": Adam, "adamw": Adam, "custom": Imported},
     "scheduler": {
         "constant": Constant,

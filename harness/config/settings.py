@@ -39,6 +39,13 @@ def options_of(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key != "_kind_"}
 
 
+def settings_of(config: schema.Config) -> Settings:
+    """The config as a run remembers it."""
+    settings = dataclasses.asdict(config)
+    settings["resume"], settings["trainer"]["stop_at"], settings["run"]["dir"] = False, None, None
+    return settings
+
+
 def is_own_loop(settings: Settings) -> bool:
     return "recipe" in settings
 

@@ -104,17 +104,17 @@ def _value(key: str, value: Any, field: dataclasses.Field) -> Any:
 
 
 def _scalar(key: str, value: Any, kind: type, rules: Any, optional: bool) -> Any:
-    given = value
+    given: Any = value
     if kind in (int, float) and isinstance(value, str) and re.fullmatch(r"-?\d*\.?\d+(e[-+]?\d+)?", value):
         value = int(value) if value.isdecimal() else float(value)  # as ${oc.env:...} gives numbers
     if kind is bool and value in ("true", "false"):
         value = value == "true"
     if isinstance(value, int | float) and not isinstance(value, bool):
-        exact = abs(value) < 2**63 and math.isfinite(value)
+        exact = abs(value) < 2**63
         if kind is str or (exact and (kind is float or (kind is int and value == int(value)))):
             value = kind(value)
     wanted = _WORDS[kind]
-    fits = type(value) is kind and (kind is not float or math.isfinite(value))
+    fits = type(value) is kind and (kind is not float or math.isfinite(typing.cast(float, value)))
     if rules["among"]:
         wanted, fits = f"one of {', '.join(rules['among'])}", value in rules["among"]
     if (least := rules["least"]) is not None:

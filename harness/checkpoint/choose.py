@@ -1,0 +1,49 @@
+"""The checkpoint that a path on the command line stands for."""
+
+from pathlib import Path
+
+from harness import console
+from harness.checkpoint import manifest, store
+from harness.checkpoint.manifest import Damaged, Manifest
+from harness.errors import InputError, RunError
+from harness.folder import RunFolder, runs_under
+
+
+def checkpoint_at(given: str | Path, best: bool = False) -> tuple[Path, Manifest] | None:
+    """A verified checkpoint. None if the path is something else, which may be another program's."""
+    path = Path(given).expanduser()
+    if not path.exists():
+        raise InputError(f"There is nothing at {path}. Give a run, a checkpoint or a file of weights.")
+    if (run := RunFolder(path)).is_run():
+        if (found := store.newest_good(run.checkpoints)) is None:
+            raise InputError(f"{run} has no checkpoint yet. Train it first.")
+        if not best:
+            return store.path_of(run.checkpoints, found.step), found
+        path = _best(run, found)
+    elif best:
+        raise InputError(f"--best chooses among a run's checkpoints, and {path} is not a run. Name the run.")
+    if (path / manifest.NAME).is_file() or (path.parent.name == "checkpoints" and path.name.startswith("step-")):
+        try:
+            return path, manifest.verify(path)
+        except Damaged as problem:
+            raise RunError(f"Checkpoint {path} is damaged: {problem}. Choose another.") from None
+    if path.is_dir() and (runs := runs_under(path)):
+        raise InputError(f"{path} is a folder of runs. Name one: {console.some(map(str, runs[::-1]), 3)}")
+    return None
+
+
+def _best(run: RunFolder, newest: Manifest) -> Path:
+    if not (best := newest.notes.get("best")):
+        raise InputError(f"{run} has no validation score, so no checkpoint is the best. Drop --best.")
+    if not (path := store.path_of(run.checkpoints, best["step"])).is_dir():
+        raise InputError(
+            f"The best {best['monitor']} came at step {best['step']}, which {run} has not kept. "
+            "Name one of its checkpoints instead."
+        )
+    return path
+
+
+def only(found: Manifest, kind: str, usual: str) -> str | None:
+    """The name of the entry of a kind. A user's own loop may not have given it the usual one."""
+    names = [name for name, one in found.kinds.items() if one == kind and (name != "ema" or usual == "ema")]
+    return usual if usual in names else names[0] if len(names) == 1 else None

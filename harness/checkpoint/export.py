@@ -1,0 +1,69 @@
+"""A checkpoint as a file for other programs."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch.utils._pytree import tree_map_only
+
+from harness import console, files
+from harness.checkpoint import choose
+from harness.checkpoint.manifest import Manifest
+from harness.checkpoint.saved import Saved
+from harness.errors import InputError, RunError
+
+
+def write(folder: Path, found: Manifest, output: Path, ema: bool) -> None:
+    source = Saved.at(folder, found)
+    if ema and "ema" not in found.kinds:
+        raise InputError(f"{folder} has no EMA weights. Train with trainer.ema=0.999, or drop --ema.")
+    modules = [name for name, kind in found.kinds.items() if kind == "module"]
+    if main := "ema" if ema else choose.only(found, "module", "model"):
+        weights = source.value(main)
+    else:  # a user's own loop with several models
+        weights = {f"{name}.{key}": value for name in modules for key, value in source.value(name).items()}
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with files.replacing(output) as partial:
+            if output.suffix.lower() == ".safetensors":
+                _write_safetensors(weights, found, partial)
+            else:
+                torch.save(_tutorial_layout(source, found, weights), partial)
+    except (OSError, RuntimeError, safetensors.SafetensorError) as problem:
+        raise RunError(f"Could not write {output}: {problem}. Choose a writable place with room.") from None
+
+
+def _write_safetensors(weights: dict[str, Any], found: Manifest, path: Path) -> None:
+    if others := [key for key, value in weights.items() if not isinstance(value, torch.Tensor)]:
+        raise InputError(f"{console.some(others)} is no tensor, so it does not fit .safetensors. Export a .pt.")
+    path.touch()
+    mode = path.stat().st_mode
+    safetensors.torch.save_file(weights, path, {"format": "pt", "step": str(found.step)})
+    path.chmod(mode)  # safetensors ignores the umask
+
+
+def _tutorial_layout(source: Saved, found: Manifest, weights: dict[str, Any]) -> dict[str, Any]:
+    # As in the tutorial, the epoch is the one in which the last step ran.
+    epoch = found.epoch - (found.offset == 0)
+    content = {"epoch": epoch, "step": found.step, "model_state_dict": weights}
+    if (loss := found.notes.get("loss")) is not None:
+        content["loss"] = loss
+    for name, kind in found.kinds.items():
+        key = kind if choose.only(found, kind, kind) == name else name
+        if kind == "optimizer":
+            content[f"{key}_state_dict"] = _by_position(source.value(name))
+        elif kind in ("scheduler", "scaler"):
+            content[f"{key}_state_dict"] = source.value(name)
+    return tree_map_only(np.generic, np.generic.item, content)  # or torch.load would refuse the file
+
+
+def _by_position(state: dict[str, Any]) -> dict[str, Any]:
+    names = [name for group in state["param_groups"] for name in group["params"]]
+    position = {name: index for index, name in enumerate(names)}
+    return {
+        **state,
+        "state": {position[name]: values for name, values in state["state"].items()},
+        "param_groups": [{**g, "params": [position[name] for name in g["params"]]} for g in state["param_groups"]],
+    }

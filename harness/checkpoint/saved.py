@@ -1,0 +1,78 @@
+"""State that is waiting to be restored: from a checkpoint's files, or from memory."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+
+from harness.checkpoint import shards, tree
+from harness.checkpoint.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Saved:
+    state: Mapping[str, Any]  # as `tree.split` left it
+    kinds: Mapping[str, str]
+    tensors: Mapping[str, Mapping[str, Any]]  # the dtype and shape of each
+    read: Callable[[str], torch.Tensor]  # may give a view of a mapped file, which must not be kept
+    folder: Path | None = None
+
+    @staticmethod
+    def at(folder: Path, manifest: Manifest) -> "Saved":
+        _, read = open_tensors([folder / Path(name).name for name in manifest.files])
+        return Saved(manifest.state, manifest.kinds, manifest.tensors, read, folder)
+
+    @staticmethod
+    def of(values: Mapping[str, Any], kinds: Mapping[str, str]) -> "Saved":
+        tensors: dict[str, torch.Tensor] = {}
+        state = {name: tree.split(value, name, tensors) for name, value in values.items()}
+        outlines = {name: tree.outline(tensor) for name, tensor in tensors.items()}
+        return Saved(state, kinds, outlines, tensors.__getitem__)
+
+    def value(self, name: str, targets: Mapping[str, torch.Tensor] | None = None) -> Any:
+        """One entry. A tensor named in `targets` is copied into that one; the others come on the CPU."""
+        filled = dict(targets or {})
+        self._fill(filled)
+        return tree.join(self.state[name], lambda key: filled[key] if key in filled else self.read(key).clone())
+
+    @torch.no_grad()
+    def _fill(self, targets: Mapping[str, torch.Tensor]) -> None:
+        sharded = {name: target for name, target in targets.items() if shards.is_sharded(target)}
+        if sharded and self.folder:
+            shards.load(self.folder, sharded)
+        for name, target in targets.items():
+            if name not in sharded:
+                target.copy_(self.read(name))
+            elif not self.folder:
+                target.copy_(shards.cut(self.read(name), like=target))
+
+
+def open_tensors(paths: list[Path]) -> tuple[list[str], Callable[[str], torch.Tensor]]:
+    """The names in safetensors files, and a function that reads one whole, from however many shards."""
+    places: dict[str, list[tuple[Any, list[int]]]] = defaultdict(list)
+    for path in paths:
+        file = safetensors.safe_open(path, "pt")
+        sharding = json.loads((file.metadata() or {}).get("DCP_SHARDING_INFO", "{}"))
+        for name in file.keys():  # noqa: SIM118
+            places[name].append((file, sharding.get(name, {}).get("saved_offsets", [])))
+
+    def read(name: str) -> torch.Tensor:
+        return assembled([(file.get_tensor(name), offsets) for file, offsets in places[name]])
+
+    return list(places), read
+
+
+def assembled(parts: Sequence[tuple[torch.Tensor, Sequence[int]]]) -> torch.Tensor:
+    """The tensor that shards make up, each given with its offsets."""
+    if len(parts) == 1:
+        return parts[0][0]
+    boxes = [[slice(at, at + size) for at, size in zip(offsets, part.shape, strict=True)] for part, offsets in parts]
+    whole = parts[0][0].new_empty([max(side.stop for side in sides) for sides in zip(*boxes, strict=True)])
+    for box, (part, _) in zip(boxes, parts, strict=True):
+        whole[tuple(box)] = part
+    return whole

@@ -1,0 +1,105 @@
+"""A run's checkpoints/ folder, in which each checkpoint is whole or absent."""
+
+import itertools
+import os
+import re
+import shutil
+from pathlib import Path
+
+from harness import console, files
+from harness.checkpoint import manifest
+from harness.checkpoint.manifest import Damaged, Manifest
+from harness.errors import RunError
+
+
+def path_of(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:08}"
+
+
+def steps(folder: Path) -> list[int]:
+    names = os.listdir(folder) if folder.is_dir() else []
+    return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-([0-9]{8}|[1-9][0-9]{8,})", name))
+
+
+def verify(folder: Path, step: int) -> Manifest:
+    found = manifest.verify(path_of(folder, step))
+    if found.step != step:
+        raise Damaged(f"it holds step {found.step}")
+    return found
+
+
+def readable(folder: Path) -> dict[int, Manifest]:
+    """The manifests that are intact, by step."""
+    found = {}
+    for step in steps(folder):
+        try:
+            found[step] = manifest.read(path_of(folder, step))
+        except Damaged:
+            continue
+    return found
+
+
+def newest_good(folder: Path, set_aside: Path | None = None) -> Manifest | None:
+    """The newest checkpoint that verifies, or None if there are none at all.
+
+    Damaged ones that are newer are named, and moved into `set_aside` if that is given.
+    """
+    damaged: dict[Path, Damaged] = {}
+    for step in reversed(steps(folder)):
+        try:
+            found = verify(folder, step)
+        except Damaged as problem:
+            damaged[path_of(folder, step)] = problem
+            continue
+        for path, reason in damaged.items():
+            moved = f" It is set aside as {_move_into(set_aside, path)}." if set_aside else ""
+            console.warn(f"Checkpoint {path} is damaged: {reason}.{moved} Using step {step} instead.")
+        return found
+    if damaged:
+        # They stay where they are. Otherwise the next attempt would find none, and start from zero.
+        listed = "".join(f"\n  {path.name}: {reason}" for path, reason in damaged.items())
+        raise RunError(
+            f"No good checkpoint is left in {folder}. All are damaged:{listed}\n"
+            "Put back a copy of one, or start a new run."
+        )
+    return None
+
+
+def _move_into(set_aside: Path, path: Path) -> Path:
+    set_aside.mkdir(exist_ok=True)
+    names = (set_aside / f"{path.name}-damaged-{number}" for number in itertools.count(1))
+    return Path(shutil.move(path, next(name for name in names if not name.exists())))
+
+
+def stage(folder: Path, step: int) -> Path:
+    """An empty folder in which to write a checkpoint."""
+    if not folder.is_dir():
+        folder.mkdir()
+        files.sync(folder.parent)
+    clear_leftovers(folder)
+    staged = folder / f".{path_of(folder, step).name}.partial"
+    staged.mkdir()
+    return staged
+
+
+def commit(staged: Path, content: Manifest) -> None:
+    (staged / manifest.NAME).write_bytes(manifest.encode(content))
+    for path in sorted(staged.iterdir()):
+        shutil.copymode(staged / manifest.NAME, path)  # safetensors ignores the umask
+        files.sync(path)
+    files.sync(staged)
+    os.replace(staged, path_of(staged.parent, content.step))
+    files.sync(staged.parent)
+
+
+def remove(folder: Path, step: int) -> None:
+    # Renamed first: half a checkpoint under its own name would look like damage.
+    path = path_of(folder, step)
+    pruned = folder / f".{path.name}.pruned"
+    os.replace(path, pruned)
+    shutil.rmtree(pruned)
+
+
+def clear_leftovers(folder: Path) -> None:
+    for path in [*folder.glob(".step-*.partial"), *folder.glob(".step-*.pruned")]:
+        shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,125 @@
+"""Writing a checkpoint. The loop waits for a copy into reused buffers, and a thread does the rest."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from harness import console, devices
+from harness.checkpoint import manifest, saved, shards, store, tree
+from harness.checkpoint.manifest import Manifest
+from harness.errors import RunError
+from harness.ranks import Ranks
+
+FAILURES = (OSError, RunError, safetensors.SafetensorError)
+
+
+class NonFinite(RunError):
+    """Training has diverged. What it reached is not worth saving, and trying again would not help."""
+
+
+class Writer:
+    def __init__(self, folder: Path, ranks: Ranks | None = None) -> None:
+        """`ranks` is for state that is sharded: a group that nothing else uses."""
+        self._folder = folder
+        self._ranks = ranks or Ranks()
+        self._sharded = ranks is not None
+        self._buffers: dict[str, torch.Tensor] = {}
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+
+    def write(
+        self,
+        content: Manifest,
+        tensors: Mapping[str, torch.Tensor],
+        may_be_infinite: Collection[str],
+        before_commit: Callable[[], object],
+        after_commit: Callable[[], object],
+    ) -> "Future[tuple[Manifest, float]]":
+        """Copy the tensors now. The future gives the committed manifest and the seconds that it took.
+
+        The one before must be done, since they share the buffers.
+        """
+        copies = self._copy(tensors)
+
+        def work() -> tuple[Manifest, float]:
+            began = time.perf_counter()
+            checked = dataclasses.replace(content, non_finite=self._non_finite(content, may_be_infinite))
+            committed = self._write(checked, copies, before_commit)
+            if self._ranks.leads:
+                after_commit()
+            return committed, time.perf_counter() - began
+
+        return self._thread.submit(work)
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._buffers.clear()
+
+    def _copy(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        self._buffers = {name: self._buffers[name] for name in tensors if name in self._buffers}
+        copies, busy = {}, set()
+        for name, tensor in tensors.items():
+            source, buffer = shards.local(tensor), self._buffers.get(name)
+            pinned = devices.pins_memory(source.device)
+            if buffer is None or buffer.shape != source.shape or buffer.dtype != source.dtype:
+                buffer = self._buffers[name] = torch.empty(source.shape, dtype=source.dtype, pin_memory=pinned)
+            buffer.copy_(source, non_blocking=pinned)
+            if pinned:
+                busy.add(source.device)
+            copies[name] = shards.around(buffer, tensor) if shards.is_sharded(tensor) else buffer
+        for device in busy:
+            devices.synchronize(device)
+        return copies
+
+    def _write(
+        self, content: Manifest, copies: dict[str, torch.Tensor], before_commit: Callable[[], object]
+    ) -> Manifest:
+        try:
+            staged = self._ranks.decide(lambda: store.stage(self._folder, content.step))
+            if self._sharded:
+                shards.save(staged, copies, self._ranks.host_group)
+            else:
+                safetensors.torch.save_file(copies, staged / "state.safetensors")
+            return self._ranks.decide(lambda: self._commit(staged, content, copies, before_commit))
+        except FAILURES:
+            if self._ranks.leads:
+                store.clear_leftovers(self._folder)
+            raise
+
+    def _non_finite(self, content: Manifest, allowed: Collection[str]) -> list[str]:
+        found = [
+            name
+            for name, buffer in self._buffers.items()
+            if content.kinds[name.partition("/")[0]] in ("module", "optimizer") and not _is_finite(buffer)
+        ]
+        found = list(dict.fromkeys(name for names in self._ranks.gather(found) for name in names))
+        if diverged := [name for name in found if name not in allowed]:
+            raise NonFinite(f"At step {content.step}, {console.some(diverged, 3)} is not finite.")
+        return found
+
+    def _commit(
+        self, staged: Path, content: Manifest, copies: dict[str, torch.Tensor], before_commit: Callable[[], object]
+    ) -> Manifest:
+        paths = sorted(staged.glob("*.safetensors"))
+        read: Callable[[str], torch.Tensor] = copies.__getitem__
+        if self._sharded:  # one tensor at a time, so that this rank never holds them all
+            _, read = saved.open_tensors(paths)
+        content = dataclasses.replace(
+            content,
+            tensors={name: tree.describe(read(name)) for name in copies},
+            files={path.name: manifest.checksum(path) for path in paths},
+        )
+        before_commit()
+        store.commit(staged, content)
+        return content
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    if tensor.dtype in (torch.float32, torch.float64):  # NumPy leaves the training threads' cores alone
+        return bool(np.isfinite(tensor.numpy()).all())
+    return not tensor.is_floating_point() or bool(tensor.float().isfinite().all())

@@ -1,0 +1,67 @@
+"""The command line. Each command is a module with `add_arguments` and `run`, imported only when named."""
+
+import argparse
+import contextlib
+import gc
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Iterator, Sequence
+
+from harness import __version__, console
+from harness.errors import HarnessError
+
+COMMANDS = {
+    "train": "start or continue a run, or with -m a sweep",
+    "status": "show one run, or a table of the runs under a folder",
+    "check": "verify a run's checkpoints, curve and seams",
+    "drill": "find out whether a configuration resumes exactly",
+    "report": "draw curves and seams as .html or .png",
+    "eval": "score a checkpoint",
+    "export": "write a checkpoint as .safetensors or .pt",
+    "doctor": "list devices and versions, and what to install",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    listing = "\n".join(f"  {name:8}{purpose}" for name, purpose in COMMANDS.items())
+    top = argparse.ArgumentParser(
+        "harness",
+        "harness COMMAND [--help] ...",
+        f"A PyTorch trainer whose runs continue bit for bit after a kill.\n\ncommands:\n{listing}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    top.add_argument("command", choices=COMMANDS, help=argparse.SUPPRESS)
+    top.add_argument("--version", action="version", version=f"harness {__version__}")
+    name = top.parse_args(words[:1] or ["--help"]).command
+    try:
+        command = importlib.import_module(f"harness.cli.{name}")
+        parser = argparse.ArgumentParser(
+            f"harness {name}", description=command.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+        command.add_arguments(parser)
+        return command.run(parser.parse_intermixed_args(words[1:]))
+    except HarnessError as problem:
+        console.error(str(problem))
+        return problem.status
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as problem:
+        console.error(f"{problem}. Check the path, its permissions and the free space.")
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+@contextlib.contextmanager
+def heavy_imports() -> Iterator[None]:
+    """Importing torch makes a million objects and no garbage. Looking for some takes a fifth of the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

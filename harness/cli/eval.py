@@ -1,0 +1,41 @@
+"""Score a checkpoint on the validation and test data.
+
+A run brings its own config, and overrides apply on top. For any other file of weights, name the
+experiment that has its model and data.
+"""
+
+import argparse
+import logging
+from pathlib import Path
+
+from harness import console
+from harness.checkpoint import choose
+from harness.cli import configuring, heavy_imports, printing
+from harness.config.compose import trainer_settings
+from harness.config.settings import is_own_loop
+from harness.folder import run_around
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="PATH", help="a run, a checkpoint or a file of weights")
+    configuring.add_arguments(parser)
+    parser.add_argument("--best", action="store_true", help="the best checkpoint, not the newest")
+    parser.add_argument("--json", action="store_true")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    path = Path(arguments.path).expanduser()
+    found, owner = choose.checkpoint_at(path, arguments.best), run_around(path)
+    base = trainer_settings(owner) if owner and not is_own_loop(owner.settings()) else None
+    config = configuring.composer(arguments, base).config(arguments.overrides)
+    with heavy_imports():
+        from harness.training import scoring
+
+    with console.showing(logging.WARNING if arguments.json else logging.INFO):
+        scores = scoring.score_checkpoint(config, found or path)
+    if arguments.json:
+        printing.as_json({"step": found[1].step if found else None, **scores})
+    else:
+        console.say(f"{found[0] if found else path}")
+        printing.table([["score", "value"], *([key, f"{value:.6g}"] for key, value in scores.items())])
+    return 0

@@ -1,0 +1,36 @@
+"""Write a checkpoint for other programs.
+
+.safetensors holds the model's weights under its own keys. .pt has the layout of PyTorch's tutorial:
+model_state_dict, optimizer_state_dict and epoch.
+"""
+
+import argparse
+from pathlib import Path
+
+from harness import console
+from harness.checkpoint import choose, manifest
+from harness.cli import heavy_imports
+from harness.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="PATH", help="a run, or one of its checkpoints")
+    parser.add_argument("-o", "--output", metavar="FILE", required=True, help=".safetensors or .pt")
+    parser.add_argument("--best", action="store_true", help="the best checkpoint, not the newest")
+    parser.add_argument("--ema", action="store_true", help="the averaged weights")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    output = Path(arguments.output).expanduser()
+    if output.suffix.lower() not in (".safetensors", ".pt", ".pth") or output.is_dir():
+        raise InputError(f"Cannot export to {output}. Name a file that ends in .safetensors or .pt.")
+    if output.parent.name.startswith("step-") and (output.parent / manifest.NAME).exists():
+        raise InputError(f"{output} is inside a checkpoint, which must stay as it is. Export elsewhere.")
+    if (found := choose.checkpoint_at(arguments.path, arguments.best)) is None:
+        raise InputError(f"{arguments.path} is neither a run nor a checkpoint of one. Name one of those.")
+    with heavy_imports():
+        from harness.checkpoint import export
+
+    export.write(*found, output, arguments.ema)
+    console.say(f"Wrote step {found[1].step} to {output}.")
+    return 0

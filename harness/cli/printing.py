@@ -1,0 +1,32 @@
+"""Tables and JSON on standard output."""
+
+import json
+import os
+import sys
+from typing import Any
+
+from harness import console
+from harness.evidence.tables import Table
+
+_COLOURS = {"finished": 32, "exact": 32, "running": 36, "restored": 36, "stopped": 33, "close": 33}
+_COLOURS.update(failed=31, crashed=31, broken=31)
+
+
+def table(rows: Table) -> None:
+    """Lines are never wrapped or cut, so that a path can be copied and a pipe can be searched."""
+    from rich.cells import cell_len
+
+    cells = [[console.plain(cell).replace("\n", "\\n").replace("\t", "\\t") for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    for number, row in enumerate(cells):
+        line = ""
+        for heading, cell, width in zip(cells[0], row, widths, strict=True):
+            code = _COLOURS.get(cell) if heading in ("state", "seam") else None
+            code = code if number else 1
+            line += (f"\x1b[{code}m{cell}\x1b[0m" if coloured and code else cell) + " " * (width - cell_len(cell) + 2)
+        print(line.rstrip().encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+
+
+def as_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))

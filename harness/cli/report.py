@@ -1,0 +1,26 @@
+"""Draw the curves, seams and attempts of one run or several, as one self-contained file."""
+
+import argparse
+from pathlib import Path
+
+from harness import console
+from harness.errors import InputError
+from harness.folder import open_run, runs_under
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="runs, or folders of runs")
+    parser.add_argument("-o", "--output", metavar="FILE", default="report.html", help=".html or .png")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    output = Path(arguments.output).expanduser()
+    if output.suffix.lower() not in (".html", ".png") or output.is_dir():
+        raise InputError(f"Cannot write a report to {output}. Name a file that ends in .html or .png.")
+    found = [run for path in arguments.paths for run in runs_under(Path(path).expanduser()) or [open_run(path)]]
+    folders = list({run.path.resolve(): run for run in found}.values())
+    from harness.evidence import report
+
+    report.write(folders, output)
+    console.say(f"Wrote {output}, with {console.count(len(folders), 'run')}.")
+    return 0

@@ -1,0 +1,44 @@
+"""Show where one run stands, or a table of the runs under a folder."""
+
+import argparse
+from pathlib import Path
+
+from harness import console
+from harness.cli import printing
+from harness.config.settings import is_own_loop, override
+from harness.errors import InputError
+from harness.evidence import status, tables
+from harness.folder import RunFolder, runs_under
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", nargs="?", help="a run, or a folder of runs (default: runs)")
+    parser.add_argument("--json", action="store_true", help="an object for a run, a list for a folder")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    path = Path(arguments.path or "runs").expanduser()
+    if arguments.path and not path.is_dir():
+        raise InputError(f"There is no folder {path}. Give a run, or a folder of runs.")
+    if (folder := RunFolder(path)).is_run():
+        found = status.of(folder)
+        printing.as_json(found) if arguments.json else _show(folder, found)
+        return 0
+    statuses = [status.of(one) for one in runs_under(path)]
+    if arguments.json:
+        printing.as_json(statuses)
+    elif statuses:
+        printing.table(tables.runs(statuses, [one["dir"] for one in statuses]))
+    else:
+        console.say(f"There are no runs under {path}. To start one: {console.command('train')}")
+    return 0
+
+
+def _show(folder: RunFolder, found: status.Status) -> None:
+    printing.table(tables.runs([found], [found["dir"]]))
+    print()
+    printing.table(tables.attempts(found))
+    console.say(f"\nCheckpoints: {console.some(map(str, found['checkpoints']), 20) or 'none'}")
+    if found["state"] not in ("running", "finished"):
+        how = console.command("train", override("resume", str(folder)))
+        console.say(f"To continue: {'run its script again' if is_own_loop(folder.settings()) else how}")

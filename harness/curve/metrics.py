@@ -1,0 +1,113 @@
+"""metrics.jsonl: one row for each step, and the rows that a resume set aside."""
+
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from harness import files
+
+Row = dict[str, Any]
+
+LOSS = "train/loss"
+RATE = "train/lr"
+
+_encode = json.JSONEncoder(allow_nan=False).encode
+
+
+def encode(row: Row) -> bytes:
+    try:
+        return (_encode(row) + "\n").encode()
+    except ValueError:  # JSON has no NaN or infinity
+        return encode({key: value if math.isfinite(value) else None for key, value in row.items()})
+
+
+def is_loss(key: str) -> bool:
+    return key.startswith("train/") and "loss" in key
+
+
+def is_rate(key: str) -> bool:
+    return key.startswith("train/") and key.endswith("/lr")
+
+
+def is_score(key: str) -> bool:
+    """Whether a key is about the model but not about one update."""
+    return "/" in key and not key.startswith(("train/", "perf/"))
+
+
+def main_loss(row: Mapping[str, Any]) -> str | None:
+    return LOSS if LOSS in row else next(filter(is_loss, row), None)
+
+
+def _is_row(record: Any) -> bool:
+    return type(record) is dict and type(record.get("step")) is int
+
+
+def _parse(line: bytes) -> Row | None:
+    record = files.parse_record(line)
+    return record if _is_row(record) else None
+
+
+def backwards(path: Path) -> Iterator[Row]:
+    if path.is_file():
+        with open(path, "rb") as file:
+            yield from filter(None, (_parse(line) for _, line in files.lines_backwards(file)))
+
+
+def last_rows(path: Path, count: int) -> list[Row]:
+    return list(itertools.islice(backwards(path), count))[::-1]
+
+
+def read(path: Path) -> Iterator[Row | None]:
+    """Every complete line, as a row, or as None if it is damaged."""
+    if not path.is_file():
+        return
+    with open(path, "rb") as file:
+        while lines := file.readlines(1 << 18):
+            lines = [line for line in lines if line.endswith(b"\n") and not line.isspace()]
+            try:  # one call for many lines is twice as fast
+                records = json.loads(b"[" + b",".join(lines) + b"]")
+            except (ValueError, RecursionError):
+                records = []
+            whole = len(records) == len(lines) and all(map(_is_row, records))
+            yield from records if whole else map(_parse, lines)
+
+
+def roll_back(path: Path, step: int, set_aside: Path, attempt: int) -> None:
+    """Move the rows after `step`, and a torn last line, into a file of their own."""
+    if not path.is_file():
+        return
+    with open(path, "r+b") as file:
+        cut, last = 0, step
+        for offset, line in files.lines_backwards(file):
+            if (row := _parse(line)) and row["step"] <= step:
+                cut = offset + len(line)
+                break
+            last = max(last, row["step"] if row else step)
+        file.seek(cut)
+        if tail := file.read():
+            set_aside.mkdir(exist_ok=True)
+            files.write_whole(set_aside / f"rows-{step + 1}-{last}-attempt-{attempt}.jsonl", tail)
+            file.truncate(cut)
+
+
+def rolled_back(set_aside: Path, after: int) -> dict[int, Row]:
+    """For each step after `after` that has run before, the row of the latest attempt that ran it."""
+    names = (re.fullmatch(r"rows-\d+-(\d+)-attempt-(\d+)\.jsonl", path.name) for path in set_aside.glob("rows-*"))
+    rows: dict[int, Row] = {}
+    for name in sorted((name for name in names if name and int(name[1]) > after), key=lambda n: int(n[2])):
+        rows.update({row["step"]: row for row in read(set_aside / name[0]) if row and row["step"] > after})
+    return rows
+
+
+def amend(path: Path, values: Mapping[str, float]) -> None:
+    """Add values to the last row. It is overwritten in one call, so no kill finds it missing."""
+    with open(path, "r+b", buffering=0) as file:
+        offset, line = next(files.lines_backwards(file), (0, b""))
+        if row := _parse(line):
+            known = {key: math.nan if value is None else value for key, value in row.items()}
+            file.seek(offset)
+            file.write(encode({**known, **values})[:-1].ljust(len(line) - 1) + b"\n")

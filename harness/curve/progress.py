@@ -1,0 +1,70 @@
+"""How training is going: a bar on a terminal, and plain lines anywhere else."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from harness import console
+from harness.curve import metrics
+from harness.curve.metrics import Row
+
+
+def scores_text(scores: Mapping[str, float]) -> str:
+    return "  ".join(f"{key} {value:.4g}" for key, value in scores.items())
+
+
+class Progress:
+    def __init__(self, step: int, total: int | None) -> None:
+        self.total = total
+        self._began = self._said = time.monotonic()
+        self._first: tuple[int, float] | None = None  # the first step is slow, and says little of the rest
+        self._bar = _start_bar(step, total) if sys.stdout.isatty() else None
+
+    def show(self, row: Row, samples_per_second: float, last: bool = False) -> None:
+        now, step, first = time.monotonic(), row["step"], self._first is None
+        self._first = first_step, first_time = self._first or (step, now)
+        parts = [f"epoch {row['epoch']}"]
+        if key := metrics.main_loss(row):
+            parts.append(f"loss {row[key]:.4f}")
+        if metrics.RATE in row:
+            parts.append(f"lr {row[metrics.RATE]:.3g}")
+        parts.append(f"{samples_per_second:,.{0 if samples_per_second >= 100 else 1}f} samples/s")
+        if self.total and first_step < step < self.total:
+            left = (self.total - step) * (now - first_time) / (step - first_step)
+            parts.append(f"{console.duration(left)} left")
+        if self._bar:
+            with contextlib.suppress(OSError):  # the terminal may have gone
+                self._bar.update(self._bar.task_ids[0], completed=step, total=self.total, description="  ".join(parts))
+                self._bar.refresh()
+        scores, quiet = scores_text({key: row[key] for key in filter(metrics.is_score, row)}), now - self._said
+        routine = not self._bar and (first or last or quiet >= min(60, max(2, (now - self._began) / 10)))
+        if routine or (scores and quiet >= 1 and not last):
+            shown = parts[:1] if self._bar else parts
+            console.say("  ".join([f"step {step}/{self.total or '?'}", *shown, scores]).rstrip())
+            self._said = now
+
+    def close(self) -> None:
+        if self._bar:
+            with contextlib.suppress(OSError):
+                self._bar.stop()
+
+
+def _start_bar(step: int, total: int | None) -> Any:
+    from rich import console as rich_console
+    from rich import progress, table
+
+    bar = progress.Progress(
+        progress.BarColumn(bar_width=None, table_column=table.Column(ratio=1)),
+        progress.MofNCompleteColumn(table_column=table.Column(no_wrap=True)),
+        progress.TextColumn("{task.description}", markup=False),
+        console=rich_console.Console(soft_wrap=True),  # so that a printed command can be copied whole
+        auto_refresh=False,  # its thread could hold a lock while a data worker forks
+        redirect_stderr=sys.stderr.isatty(),
+        expand=True,
+    )
+    bar.add_task("", completed=step, total=total)
+    bar.start()
+    bar.console.show_cursor()  # a killed process could not bring it back
+    return bar

@@ -1,0 +1,1 @@
+"""Data: the order of the samples, and turning them into batches on the device."""

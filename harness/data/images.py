@@ -1,0 +1,82 @@
+"""Images that stay on the device as one uint8 tensor, and are augmented a batch at a time."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from harness import randomness
+from harness.config import schema
+from harness.errors import InputError
+
+
+@dataclass(frozen=True)
+class Labelled:
+    pixels: np.ndarray  # uint8, as (image, row, column, channel)
+    labels: np.ndarray
+
+
+@dataclass(frozen=True)
+class ImageSet:
+    train: Labelled
+    test: Labelled | None
+
+
+class Images:
+    def __init__(self, source: Labelled, options: schema.Images, seed: int, device: torch.device) -> None:
+        self.channels_last = False
+        self._options, self._seed, self._device = options, seed, device
+        _, self._side, _, channels = source.pixels.shape
+        for name, values in {"mean": options.mean, "std": options.std}.items():
+            if len(values) not in (1, channels):
+                raise InputError(f"data.{name} has {len(values)} values. Give one, or one for each channel.")
+        if options.crop >= self._side:
+            raise InputError(f"data.crop={options.crop} would shift the image out of sight. Lower it.")
+        self._pixels = torch.from_numpy(source.pixels).to(device)
+        self._labels = torch.from_numpy(source.labels).long().to(device)
+        # One value for each byte of an image's row: three alone would be too few for the vector units.
+        self._mean, self._std = (
+            (255 * torch.tensor(values)).expand(self._side, channels).contiguous().to(device)
+            for values in (options.mean, options.std)
+        )
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def batches(self, order: np.ndarray, spans: Iterable[slice], epoch: int | None) -> Iterator[list]:
+        indices = torch.from_numpy(order).to(self._device)
+        moves = None
+        if epoch is not None and (self._options.crop or self._options.flip):
+            moves = torch.from_numpy(self._moves(epoch)[order]).to(self._device)
+        for span in spans:
+            pixels = self._pixels.index_select(0, indices[span])
+            if moves is not None:
+                pixels = self._augment(pixels, moves[span])
+            yield [self._finish(pixels), self._labels.index_select(0, indices[span])]
+
+    def _moves(self, epoch: int) -> np.ndarray:
+        """For each image: the top and left of its crop, and whether it is mirrored."""
+        draw = randomness.generator(self._seed, "augmentation", epoch)
+        corners = draw.randint(2 * self._options.crop + 1, size=(len(self), 2), dtype=np.int64)
+        mirrored = draw.randint(2, size=(len(self), 1), dtype=np.int64) * self._options.flip
+        return np.hstack([corners, mirrored])
+
+    def _augment(self, pixels: torch.Tensor, moves: torch.Tensor) -> torch.Tensor:
+        count, side, _, channels = pixels.shape
+        margin = self._options.crop
+        wide = side + 2 * margin
+        padded = F.pad(pixels, (0, 0, margin, margin, margin, margin))
+        along = torch.arange(side, device=self._device)
+        rows = torch.arange(count, device=self._device)[:, None] * wide + moves[:, 0:1] + along
+        columns = moves[:, 1:2] + torch.where(moves[:, 2:3] > 0, side - 1 - along, along)
+        strips = padded.view(count * wide, wide * channels).index_select(0, rows.view(-1))
+        picks = (columns[:, :, None] * channels + torch.arange(channels, device=self._device)).view(count, 1, -1)
+        return strips.view(count, side, -1).gather(2, picks.expand(-1, side, -1)).view(pixels.shape)
+
+    def _finish(self, pixels: torch.Tensor) -> torch.Tensor:
+        images = pixels.float().sub_(self._mean).div_(self._std).permute(0, 3, 1, 2)
+        if (size := self._options.size) != self._side:
+            images = F.interpolate(images, (size, size), mode="bilinear", antialias=size < self._side)
+        return images if self.channels_last else images.contiguous()

@@ -1,0 +1,87 @@
+"""Which samples make which step. Nothing here is saved: it all follows from the seed and a position."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from harness import randomness
+from harness.errors import InputError
+
+
+@dataclass(frozen=True)
+class Position:
+    step: int = 0
+    epoch: int = 0
+    offset: int = 0  # how many samples of the epoch are used up
+
+
+@dataclass(frozen=True)
+class Batching:
+    samples: int
+    size: int
+    drop_last: bool = False
+    shuffle: bool = True
+
+    def __post_init__(self) -> None:
+        if not self.count():
+            raise InputError(
+                f"{self.samples} samples make no batch of {self.size}. "
+                + ("Lower the batch size, or turn off drop_last." if self.samples else "Check the data.")
+            )
+
+    def count(self, offset: int = 0) -> int:
+        """The number of batches from `offset` to the end of an epoch."""
+        whole, rest = divmod(max(self.samples - offset, 0), self.size)
+        return whole + (rest > 0 and not self.drop_last)
+
+    def spans(self, offset: int = 0) -> Iterator[slice]:
+        for start in range(offset, offset + self.count(offset) * self.size, self.size):
+            yield slice(start, min(start + self.size, self.samples))
+
+    def order(self, seed: int, epoch: int) -> np.ndarray:
+        if not self.shuffle:
+            return np.arange(self.samples)
+        return randomness.generator(seed, "order", epoch).permutation(self.samples)
+
+    def steps_by(self, epochs: int, known: Position) -> int:
+        """The step at which `epochs` epochs are over, counted from a known position."""
+        return known.step + self.count(known.offset) + (epochs - known.epoch - 1) * self.count()
+
+    def position(self, step: int, known: Position) -> Position:
+        """Where a run stands after `step` updates."""
+        if 0 <= (ahead := step - known.step) < self.count(known.offset):
+            return Position(step, known.epoch, known.offset + ahead * self.size)
+        epochs, batches = divmod(ahead - self.count(known.offset), self.count())
+        return Position(step, max(known.epoch + 1 + epochs, 0), batches * self.size)
+
+
+def shares(span: slice, rank: int, ranks: int, most: int) -> list[tuple[slice, float]]:
+    """One rank's part of a batch, in pieces of at most `most` samples, each with its fraction of the batch.
+
+    Every rank gets as many pieces as the others, or it would leave them waiting. A piece with nothing
+    in it borrows two samples and counts for nothing.
+    """
+    size = span.stop - span.start
+    if ranks == 1 and size <= most:
+        return [(span, 1.0)]
+    mine = _part(span, rank, ranks)
+    count = -(-size // (ranks * most))
+    pieces = (_part(mine, index, count) for index in range(count))
+    borrowed = slice(span.start, min(span.start + 2, span.stop))
+    return [(one, (one.stop - one.start) / size) if one.stop > one.start else (borrowed, 0.0) for one in pieces]
+
+
+def _part(span: slice, index: int, count: int) -> slice:
+    each, larger = divmod(span.stop - span.start, count)
+    start = span.start + index * each + min(index, larger)
+    return slice(start, start + each + (index < larger))
+
+
+def hold_out(samples: int, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """The indices that train, and those that validate."""
+    held = round(samples * fraction)
+    if not 0 < held < samples:
+        raise InputError(f"data.val_fraction={fraction} holds out {held} of {samples} samples. Change it.")
+    order = randomness.generator(seed, "validation").permutation(samples)
+    return np.sort(order[held:]), np.sort(order[:held])

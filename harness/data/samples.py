@@ -1,0 +1,153 @@
+"""Sources of batches: tensors in memory, and any map-style Dataset."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
+
+from harness import devices, randomness, signals
+from harness.errors import InputError
+
+
+class Samples(Protocol):
+    def __len__(self) -> int: ...
+
+    def batches(self, order: np.ndarray, spans: Iterable[slice], epoch: int | None) -> Iterator[Any]:
+        """The batch of `order[span]` for each span. `epoch` is None when evaluating."""
+
+
+class Tensors:
+    def __init__(self, *tensors: torch.Tensor, device: torch.device | None = None) -> None:
+        """Batches are moved to `device`, if one is given."""
+        self.tensors = tensors
+        self._device = device
+
+    def __len__(self) -> int:
+        return len(self.tensors[0])
+
+    def batches(self, order: np.ndarray, spans: Iterable[slice], epoch: int | None) -> Iterator[Any]:
+        indices = torch.from_numpy(order).to(self.tensors[0].device)
+        for span in spans:
+            chosen = indices[span]
+            batch = [tensor.index_select(0, chosen) for tensor in self.tensors]
+            yield [tensor.to(self._device) for tensor in batch] if self._device else batch
+
+
+class _Seeded(Dataset):
+    """Makes one batch for a request. A sample's randomness follows from its epoch and index alone."""
+
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any], seed: int) -> None:
+        self._dataset, self._collate, self._seed = dataset, collate, seed
+
+    def __getitem__(self, request: tuple[int | None, list[int]]) -> Any:
+        epoch, indices = request
+        stream, samples = randomness.Stream(self._seed, "sample", epoch), []
+        for index in indices:
+            stream.seek(index)
+            samples.append(self._dataset[index])
+        return self._collate(samples)
+
+
+class _Requests:
+    """A sampler whose content can be replaced while the workers live on."""
+
+    pending: Iterable[tuple[int | None, list[int]]] = ()
+
+    def __iter__(self) -> Iterator[tuple[int | None, list[int]]]:
+        return iter(self.pending)
+
+
+class Loaded:
+    def __init__(
+        self,
+        dataset: Any,
+        seed: int,
+        workers: int = 0,
+        collate: Callable[[list[Any]], Any] | None = None,
+        device: torch.device | None = None,
+    ) -> None:
+        self.dataset, self._device = dataset, device
+        self._seeded = _Seeded(dataset, collate or default_collate, seed)
+        self._requests = _Requests()
+        self._loader: DataLoader | None = None
+        if workers:
+            self._loader = DataLoader(
+                self._seeded,
+                batch_size=None,
+                sampler=self._requests,
+                num_workers=workers,
+                collate_fn=_unchanged,
+                pin_memory=device is not None and devices.pins_memory(device),
+                worker_init_fn=_start_worker,
+                persistent_workers=True,
+                generator=torch.Generator(),  # or starting the workers would draw from the global one
+            )
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def batches(self, order: np.ndarray, spans: Iterable[slice], epoch: int | None) -> Iterator[Any]:
+        requests = ((epoch, order[span].tolist()) for span in spans)
+        if self._loader is None:
+            batches: Iterator[Any] = map(self._fetch, requests)
+        else:
+            self._requests.pending = requests
+            with signals.deferred():
+                batches = iter(self._loader)
+        return batches if self._device in (None, devices.CPU) else map(self._move, batches)
+
+    def _fetch(self, request: tuple[int | None, list[int]]) -> Any:
+        with _one_thread():
+            return self._seeded[request]
+
+    def _move(self, batch: Any) -> Any:
+        assert self._device is not None
+        device, ahead = self._device, devices.pins_memory(self._device)
+
+        def move(value: Any) -> Any:
+            if isinstance(value, torch.Tensor):
+                return value.to(device, non_blocking=ahead)
+            return value.to(device) if hasattr(value, "to") else value
+
+        return tree_map(move, batch)
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """Compute as a worker does: a large sum has other bits when several threads share it."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _start_worker(number: int) -> None:
+    signals.obey_only_parent()
+
+
+def of_dataset(
+    dataset: Any,
+    seed: int,
+    workers: int = 0,
+    collate: Callable[[list[Any]], Any] | None = None,
+    device: torch.device | None = None,
+) -> Samples:
+    indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    if isinstance(dataset, IterableDataset) or not indexed:
+        raise InputError(
+            f"A {type(dataset).__name__} cannot be read by index, so it cannot resume in mid-epoch. "
+            "Give a map-style Dataset, with __len__ and __getitem__."
+        )
+    if type(dataset) is TensorDataset and collate is None and not workers:
+        return Tensors(*dataset.tensors, device=device)
+    return Loaded(dataset, seed, workers, collate, device)

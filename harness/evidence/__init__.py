@@ -1,0 +1,1 @@
+"""Evidence that a run really continued: its status, checks, comparisons, drills and reports."""

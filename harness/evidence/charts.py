@@ -1,0 +1,123 @@
+"""The curves of one run or several, drawn with their seams and checkpoints."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+
+from harness import console
+from harness.curve import metrics
+from harness.evidence.curves import Curves, Series
+from harness.evidence.status import Status
+
+POINTS = 1200
+VERDICTS = {"exact": "#1a7f37", "restored": "#0969da", "close": "#bf8700", "broken": "#cf222e"}
+COLOURS = ("#24292f", "#e16f24", "#8250df", "#1b7c83", "#bf3989", "#6e7781", "#4d8f00", "#953800")
+STYLE: Any = {
+    "font.size": 9.5,
+    "text.parse_math": False,  # a run's name is text, whatever dollar signs it has
+    "svg.fonttype": "none",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#8c959f",
+    "axes.grid": True,
+    "axes.titlelocation": "left",
+    "axes.titleweight": "bold",
+    "axes.titlesize": 10.5,
+    "grid.color": "#eaeef2",
+    "legend.frameon": False,
+}
+_DASHES = ("-", "--", ":", "-.")
+
+
+@dataclass(frozen=True)
+class Drawn:
+    label: str
+    status: Status
+    curves: Curves
+
+
+def figure(runs: Sequence[Drawn]) -> Figure:
+    keys = list(dict.fromkeys(key for run in runs for key in run.curves.series))
+    panels = {"Training loss": [key for key in keys if metrics.is_loss(key)]}
+    for key in filter(metrics.is_score, keys):
+        panels.setdefault(key.partition("/")[2].replace("_", " ").capitalize(), []).append(key)
+    panels = dict(list(panels.items())[:6]) | {"Learning rate": [key for key in keys if key == metrics.RATE]}
+    panels = {title: shown for index, (title, shown) in enumerate(panels.items()) if shown or not index}
+    columns = max(1, min(3, len(panels) - 1))
+    rows = -(-(len(panels) - 1) // columns)
+    drawing = Figure(figsize=(11, 4.2 + 2.4 * rows + 0.07 * len(runs)), layout="constrained")
+    grid = drawing.add_gridspec(1 + rows, columns, height_ratios=[1.7, *[1] * rows])
+    for index, (title, shown) in enumerate(panels.items()):
+        place = grid[1 + (index - 1) // columns, (index - 1) % columns] if index else grid[0, :]
+        _panel(drawing.add_subplot(place), title, shown, runs, main=not index)
+    _legend(drawing, runs)
+    return drawing
+
+
+def _panel(axes: Any, title: str, keys: list[str], runs: Sequence[Drawn], main: bool) -> None:
+    named = [keys[0]] if len(keys) == 1 and metrics.is_score(keys[0]) else []
+    axes.set_title(console.plain(named[0] if named else title))
+    lowest, highest = np.inf, -np.inf
+    for number, run in enumerate(runs):
+        for index, key in enumerate(keys):
+            if series := run.curves.series.get(key):
+                colour = COLOURS[(number if len(runs) > 1 else index) % len(COLOURS)]
+                dashes = _DASHES[(index if len(runs) > 1 else 0) % len(_DASHES)]
+                _line(axes, series, colour, dashes, smooth=main)
+                lowest, highest = min(lowest, series.values.min()), max(highest, series.values.max())
+        for verdict, colour in VERDICTS.items():
+            steps = [one["start_step"] for one in run.status["attempts"] if one["seam"] == verdict]
+            axes.vlines(
+                steps, 0, 1, colour, "--", lw=1.1, alpha=0.9 if main else 0.35, transform=axes.get_xaxis_transform()
+            )
+        if main:
+            kept, colour = run.status["checkpoints"], COLOURS[number % len(COLOURS)]
+            axes.plot(
+                kept, [0] * len(kept), "^", color=colour, ms=6, clip_on=False, transform=axes.get_xaxis_transform()
+            )
+    if len(keys) > 1:
+        styles = [(COLOURS[0], _DASHES[i % 4]) if len(runs) > 1 else (COLOURS[i % 8], "-") for i in range(len(keys))]
+        handles = [Line2D([], [], color=colour, ls=dashes) for colour, dashes in styles]
+        axes.legend(handles, [f" {console.plain(key)}" for key in keys], fontsize=8.5)
+    if lowest > 0 and highest > 30 * lowest and any("loss" in key for key in keys):
+        axes.set_yscale("log")
+        axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.yaxis.set_major_formatter(_formatter(lambda value: f"{value:.4g}"))
+    axes.xaxis.set_major_formatter(_formatter(lambda value: f"{value:,.0f}"))
+    axes.xaxis.set_major_locator(MaxNLocator(10 if main else 4, integer=True, steps=[1, 2, 5, 10]))
+    axes.set_xlabel("step", color="#57606a")
+
+
+def _formatter(spell: Callable[[float], str]) -> FuncFormatter:
+    return FuncFormatter(lambda value, _: spell(value))
+
+
+def _line(axes: Any, series: Series, colour: str, dashes: str, smooth: bool) -> None:
+    steps, values = series.steps, series.values
+    if len(steps) > (POINTS // 3 if smooth else POINTS):
+        # Each point stands for a stretch of steps: its mean, inside a band that hides no spike.
+        starts = np.unique(np.linspace(0, len(steps), POINTS // 3, endpoint=False).astype(int))
+        sizes = np.diff([*starts, len(steps)])
+        low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+        steps, values = np.add.reduceat(steps, starts) / sizes, np.add.reduceat(values, starts) / sizes
+        axes.fill_between(steps, low, high, color=colour, alpha=0.16, lw=0)
+    axes.plot(steps, values, dashes, color=colour, lw=1.3, marker="o" if len(steps) <= 30 else None, ms=3)
+
+
+def _legend(drawing: Figure, runs: Sequence[Drawn]) -> None:
+    # The space keeps matplotlib from hiding a label that starts with an underscore.
+    entries = [
+        (f" {console.plain(run.label)}", Line2D([], [], color=COLOURS[n % len(COLOURS)])) for n, run in enumerate(runs)
+    ]
+    seen = {attempt["seam"] for run in runs for attempt in run.status["attempts"]}
+    entries += [(f"seam: {v}", Line2D([], [], color=c, ls="--")) for v, c in VERDICTS.items() if v in seen]
+    entries.append(("kept checkpoint", Line2D([], [], color=COLOURS[0], marker="^", ls="")))
+    labels, handles = zip(*entries, strict=True)
+    drawing.legend(
+        handles, labels, loc="outside lower center", ncols=max(1, min(5, 130 // (8 + max(map(len, labels)))))
+    )

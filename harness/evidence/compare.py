@@ -1,0 +1,81 @@
+"""Where two runs part: the one comparison behind `drill`, `check --replay` and `check --against`."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness import console
+from harness.checkpoint import store
+from harness.checkpoint.manifest import Pieces
+from harness.curve import metrics
+from harness.curve.metrics import Row
+from harness.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Trace:
+    metrics: Path
+    states: Mapping[int, Callable[[], Pieces]]  # by step
+
+    @staticmethod
+    def of(folder: RunFolder) -> "Trace":
+        return Trace(folder.metrics, {step: one.pieces for step, one in store.readable(folder.checkpoints).items()})
+
+
+@dataclass(frozen=True)
+class Comparison:
+    steps: int  # how many rows were found equal
+    states: list[int]  # the steps at which the whole state was
+    row_step: int | None = None  # the first row that differs: its step, key and two values
+    key: str | None = None
+    values: tuple[float, float] | None = None
+    state_step: int | None = None  # the first state that differs, and where
+    pieces: tuple[str, ...] = ()
+
+    @property
+    def step(self) -> int | None:
+        """The first step at which anything differs."""
+        return min((step for step in (self.row_step, self.state_step) if step is not None), default=None)
+
+    def __str__(self) -> str:
+        if self.step is None:
+            state = f", and the whole state at step {self.states[-1]}" if self.states else ""
+            return f"identical in {console.count(self.steps, 'shared step')}{state}"
+        parts = []
+        if self.values:
+            parts.append((self.row_step, f"{self.key} is {self.values[0]!r} and {self.values[1]!r}"))
+        if self.pieces:
+            parts.append((self.state_step, f"the state differs in {console.some(self.pieces, 3)}"))
+        return "; ".join(f"at step {step}, {text}" for step, text in sorted(parts, key=lambda part: part[0] or 0))
+
+
+def compare(first: Trace, second: Trace) -> Comparison:
+    steps, in_rows = 0, {}
+    equal: list[int] = []
+    for one, other in _shared_rows(first.metrics, second.metrics):
+        differing = (key for key in one if one[key] != other.get(key, one[key]))
+        if key := next((key for key in differing if metrics.is_loss(key) or metrics.is_rate(key)), None):
+            in_rows = {"row_step": one["step"], "key": key, "values": (one[key], other[key])}
+            break
+        steps += 1
+    for step in sorted(first.states.keys() & second.states.keys()):
+        if pieces := differing_pieces(first.states[step](), second.states[step]()):
+            return Comparison(steps, equal, **in_rows, state_step=step, pieces=tuple(pieces))
+        equal.append(step)
+    return Comparison(steps, equal, **in_rows)
+
+
+def differing_pieces(first: Pieces, second: Pieces) -> list[str]:
+    return [path for path in {**first, **second} if first.get(path) != second.get(path)]
+
+
+def _shared_rows(first: Path, second: Path) -> Iterator[tuple[Row, Row]]:
+    others = filter(None, metrics.read(second))
+    other = next(others, None)
+    for row in filter(None, metrics.read(first)):
+        while other and other["step"] < row["step"]:
+            other = next(others, None)
+        if other is None:
+            return
+        if other["step"] == row["step"]:
+            yield row, other

@@ -1,0 +1,46 @@
+"""Runs that are made only to be compared, in a folder that is thrown away."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from harness import console, signals
+from harness.config.schema import CheckpointConfig, Config, LogConfig
+from harness.config.settings import settings_of
+from harness.errors import InputError, RunError
+from harness.folder import RunFolder
+from harness.launch import single
+from harness.launch.supervisor import Supervisor
+from harness.training.trainer import Trainer
+
+
+def quiet(config: Config, stop_at: int | None, every_steps: int | None = None) -> Config:
+    """The same training, with no more checkpoints, output or recovery than a comparison needs."""
+    return dataclasses.replace(
+        config,
+        resume=False,
+        trainer=dataclasses.replace(config.trainer, stop_at=stop_at),
+        checkpoint=CheckpointConfig(every_steps, None, keep_last=1, keep_every=None, keep_best=0),
+        log=LogConfig(progress=False, tensorboard=False),
+        recovery=dataclasses.replace(config.recovery, max_restarts=3, max_micro_batches=None, fallback_device=None),
+    )
+
+
+def new_run(path: Path, config: Config) -> RunFolder:
+    path.mkdir()
+    (folder := RunFolder(path)).create(settings_of(config))
+    return folder
+
+
+def train(
+    config: Config, folder: RunFolder, after_step: Callable[[Trainer], object] | None = None, fresh: bool = False
+) -> None:
+    work = functools.partial(single.attempt, folder, after_step=after_step, quiet=True)
+    with console.showing(logging.ERROR):
+        ending = Supervisor(config, folder, work, fresh=fresh).run()
+    if ending.status > 128:
+        raise signals.Stopped(ending.status - 128)
+    if ending.status:
+        raise (InputError if ending.status == InputError.status else RunError)("Nothing could be compared.")

@@ -1,0 +1,1 @@
+"""Processes: finding a run, starting its attempts, watching them, and sweeping."""

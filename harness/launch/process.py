@@ -1,0 +1,183 @@
+"""One attempt in a child process: starting it, watching it, and learning how it ended."""
+
+import bdb
+import contextlib
+import faulthandler
+import functools
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any, TypeVar
+
+from harness import console, devices, signals
+from harness.errors import HarnessError, RunError
+from harness.pulse import Pulse
+from harness.run import provenance
+from harness.run.ending import Ending, ending_of, stopped_by
+
+T = TypeVar("T")
+
+POLL_SECONDS = 0.1
+EXIT_SECONDS = 10.0  # a process that has lost its device may never finish exiting
+_DUMP = getattr(signal, "SIGQUIT", None)
+
+
+@functools.cache
+def preload() -> None:
+    """Import all that an attempt needs, without touching a device or a thread pool, so that forks are quick."""
+    import torch._dynamo
+    import torch._inductor.config  # noqa: F401 (and deterministic mode this)
+
+    provenance.own_source()
+    provenance.git_commit()
+    gc.freeze()
+
+
+def _context(fresh: bool = False) -> Any:
+    return multiprocessing.get_context("fork" if devices.can_fork() and not fresh else "spawn")
+
+
+class Silence:
+    """Measures how long an attempt has gone without a sign of life."""
+
+    def __init__(self, pulse: Pulse, limit: float | None) -> None:
+        self._pulse, self._limit = pulse, limit
+        self._beats, self._looked = -1, time.monotonic()
+        self.seconds = 0.0
+
+    def too_long(self) -> bool:
+        now, beats = time.monotonic(), self._pulse.beats
+        # Time in which the watcher did not run either, as after Ctrl-Z, is no silence.
+        self.seconds = self.seconds + min(now - self._looked, 1.0) if beats == self._beats else 0.0
+        self._beats, self._looked = beats, now
+        return self._limit is not None and self.seconds > self._limit * max(self._pulse.patience, 1.0)
+
+
+def reported(work: Callable[[], object], log: Path | None = None) -> Ending:
+    """Do the work in this process, and show what went wrong."""
+    with console.copied_to(log) if log else contextlib.nullcontext():
+        try:
+            work()
+        except BaseException as error:
+            ending = ending_of(error)
+            if isinstance(error, bdb.BdbQuit):
+                console.error("A debugger has no terminal under the supervisor. Add recovery.enabled=false.")
+            elif isinstance(error, HarnessError):
+                console.error(str(error))
+            elif ending.state == "failed":
+                console.error(f"The attempt raised an exception.\n{traceback.format_exc().rstrip()}")
+            return ending
+    return ending_of(None)
+
+
+def _child(work: Callable[[Pulse], object], pulse: Pulse, sender: Connection, stacks: str, log: Path) -> None:
+    _bind_to_parent()
+    pulse.patience = 0
+
+    def attempt() -> None:
+        signals.stop_at_once()
+        work(pulse)
+
+    with open(stacks, "a") as file:
+        faulthandler.enable(file)
+        if _DUMP:
+            faulthandler.register(_DUMP, file)
+        ending = reported(attempt, log)
+        signals.handle_all(lambda *_: None)
+        faulthandler.disable()
+    sender.send(ending)
+
+
+def _bind_to_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent
+    signals.die_with_parent()
+    if sys.platform != "linux":
+        threading.Thread(target=lambda: (parent.join(), os._exit(1)), daemon=True).start()
+    elif os.getppid() != parent.pid:
+        os._exit(1)
+
+
+class Child:
+    def __init__(self, work: Callable[[Pulse], object], pulse: Pulse, log: Path, fresh: bool = False) -> None:
+        """Start `work`. Unless `fresh`, it is forked where that is safe."""
+        self._pulse = pulse
+        pulse.begun, pulse.patience = False, float("inf")  # until the child is up
+        descriptor, self._stacks = tempfile.mkstemp(prefix="harness-stacks-")
+        os.close(descriptor)
+        self._receiver, sender = multiprocessing.Pipe(duplex=False)
+        self._process = _context(fresh).Process(target=_child, args=(work, pulse, sender, self._stacks, log))
+        with signals.deferred():
+            self._process.start()
+        sender.close()
+        self.stacks = ""
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def wait(self, hang_seconds: float | None, stop: Callable[[], int]) -> Ending:
+        """`stop` gives the signal that the attempt should obey, if any."""
+        try:
+            return self._watch(Silence(self._pulse, hang_seconds), stop)
+        finally:
+            self.kill()
+            self._process.join(EXIT_SECONDS)
+            self._receiver.close()
+            with contextlib.suppress(OSError):
+                self.stacks = Path(self._stacks).read_text(errors="replace").strip()
+                os.unlink(self._stacks)
+
+    def _watch(self, silence: Silence, stop: Callable[[], int]) -> Ending:
+        process, pulse = self._process, self._pulse
+        while not wait([self._receiver, process.sentinel], POLL_SECONDS) and process.is_alive():
+            pulse.stop = stop()
+            if pulse.stop and not pulse.begun:
+                return stopped_by(pulse.stop)
+            if silence.too_long():
+                if _DUMP:
+                    os.kill(process.pid, _DUMP)
+                    process.join(0.3)
+                return Ending("crashed", f"hang: no progress for {console.duration(silence.seconds)}", 1)
+        ending = None
+        with contextlib.suppress(EOFError):
+            ending = self._receiver.recv() if self._receiver.poll() else None
+        process.join(EXIT_SECONDS)
+        if ending:
+            return ending
+        code = process.exitcode or 0
+        return Ending("crashed", signals.name_of(-code) if code < 0 else f"exit status {code}", 1)
+
+
+def _answer(function: Callable[[], object], sender: Connection) -> None:
+    _bind_to_parent()
+    try:
+        sender.send(function())
+    except HarnessError as problem:
+        sender.send(problem)
+
+
+def call(function: Callable[[], T]) -> T:
+    """Compute something in a child, because a process that has done tensor arithmetic cannot fork safely."""
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    process = _context().Process(target=_answer, args=(function, sender))
+    process.start()
+    sender.close()
+    try:
+        answer = receiver.recv()
+    except EOFError:
+        raise RunError("The process that read the checkpoint died. Check the file, and the free memory.") from None
+    finally:
+        process.kill()
+        process.join()
+    if isinstance(answer, HarnessError):
+        raise answer
+    return answer

@@ -1,0 +1,108 @@
+"""`train` for one run: find its folder, lock it, and see it through."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+from harness import console
+from harness.checkpoint import manifest, store
+from harness.config import schema
+from harness.config.compose import named_run
+from harness.config.schema import Config
+from harness.config.settings import differences, override, settings_of
+from harness.config.validate import validate
+from harness.errors import InputError
+from harness.folder import RunFolder
+from harness.launch import find, process, supervisor
+from harness.pulse import Pulse
+from harness.ranks import Ranks
+from harness.run.ending import FINISHED, Ending
+from harness.training import inheritance, trainer
+
+
+def with_inheritance(config: Config, typed: Collection[str], in_child: bool) -> Config:
+    """The config with the optimizer settings that a fork takes over. They are part of its identity."""
+    if not config.fork or named_run(config.resume):
+        return config
+
+    work = functools.partial(_inherited, config, typed)
+    return validate({**dataclasses.asdict(config), "optimizer": process.call(work) if in_child else work()})
+
+
+def _inherited(config: Config, typed: Collection[str]) -> dict[str, Any]:
+    with console.showing(logging.ERROR):  # the attempt reads the checkpoint again, and speaks of it
+        return inheritance.optimizer_settings(config, typed)
+
+
+@contextlib.contextmanager
+def claimed(folder: RunFolder, config: Config) -> Iterator[bool]:
+    """Hold the folder's lock, with a run in it. Gives whether there is anything left to train."""
+    existed = folder.is_run()
+    with folder.locked():
+        if folder.is_run() and not existed:
+            raise InputError(f"Another process has just started a run in {folder}. Run the command again.")
+        if not existed:
+            try:
+                folder.create(settings_of(config))
+            except OSError as problem:
+                raise InputError(f"Cannot write to {folder}: {problem}. Choose a folder with room.") from None
+        yield not _is_done(folder, config)
+
+
+def _is_done(folder: RunFolder, config: Config) -> bool:
+    if not find.is_finished(folder) or differences(folder.settings(), settings_of(config), schema.LENGTH):
+        return False
+    last = folder.history()[-1]
+    try:
+        store.verify(folder.checkpoints, last.end_step or 0)
+    except manifest.Damaged:
+        return False
+    console.say(f"Run {folder} on {last.device} is already finished, at step {last.end_step}.")
+    return True
+
+
+def attempt(
+    folder: RunFolder,
+    config: Config,
+    pulse: Pulse,
+    after_step: Callable[[trainer.Trainer], object] | None = None,
+    quiet: bool = False,
+) -> None:
+    with console.showing(logging.ERROR) if quiet else contextlib.nullcontext():
+        trainer.train(config, folder, pulse, Ranks(), after_step)
+
+
+def require_single(config: Config) -> None:
+    if config.strategy != "single":
+        raise InputError(
+            f"strategy={config.strategy} needs torchrun to start its processes: "
+            f"torchrun --nproc-per-node 2 -m harness train strategy={config.strategy}"
+        )
+
+
+def train(config: Config, folder: RunFolder, watcher: supervisor.Supervisor | None = None) -> Ending:
+    require_single(config)
+    with claimed(folder, config) as unfinished:
+        if not unfinished:
+            return FINISHED
+        if config.recovery.enabled:
+            return (watcher or supervisor.Supervisor(config, folder, functools.partial(attempt, folder))).run()
+        unsupervised(config)
+        return crash_shown(process.reported(lambda: attempt(folder, config, Pulse()), folder.log), folder)
+
+
+def unsupervised(config: Config) -> None:
+    for key in ("max_micro_batches", "fallback_device"):
+        if getattr(config.recovery, key) is not None:
+            console.warn(f"recovery.{key} has no effect here: it needs the supervisor, and a single process.")
+
+
+def crash_shown(ending: Ending, folder: RunFolder) -> Ending:
+    if ending.state == "crashed":
+        how = console.command("train", override("resume", str(folder)))
+        remedy = supervisor.OUT_OF_MEMORY if ending.fault == "out of memory" else f"To continue: {how}"
+        console.error(f"The attempt crashed ({ending.cause}). {remedy}")
+    return ending

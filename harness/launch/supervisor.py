@@ -1,0 +1,150 @@
+"""Attempt after attempt, until the run is over or there is no point in another."""
+
+import dataclasses
+import functools
+import multiprocessing.sharedctypes
+import signal
+import sys
+import time
+from collections.abc import Callable
+
+from harness import console, history, signals
+from harness.checkpoint import store
+from harness.config.schema import Config
+from harness.config.settings import override
+from harness.folder import RunFolder
+from harness.launch import process
+from harness.pulse import Pulse
+from harness.run.ending import Ending, stopped_by
+
+FIRST_PAUSE_SECONDS = 0.5
+LONGEST_PAUSE_SECONDS = 60.0
+LOSSES_BEFORE_FALLBACK = 2
+
+OUT_OF_MEMORY = (
+    "Lower data.batch_size in a new run, or resume with a remedy: recovery.max_micro_batches=8 splits each "
+    "batch as far as needed, and recovery.fallback_device=cpu moves the run."
+)
+
+
+class Supervisor:
+    def __init__(
+        self,
+        config: Config,
+        folder: RunFolder,
+        work: Callable[[Config, Pulse], object],
+        also_stop: Callable[[], int] = lambda: 0,
+        fresh: bool = False,
+    ) -> None:
+        """`also_stop` gives a signal that arrived elsewhere. With `fresh`, no attempt is forked."""
+        self._config, self._folder, self._work, self._also_stop, self._fresh = (config, folder, work, also_stop, fresh)
+        self._pulse: Pulse = multiprocessing.sharedctypes.RawValue(Pulse)
+        self.signals = signals.StopSignals(self._quit)
+        self._child: process.Child | None = None
+        self._impatient = False
+        self._fruitless = 0  # attempts in a row that made no new checkpoint
+        self._losses = 0  # of the device, among those
+
+    def _quit(self) -> None:
+        self._impatient = True
+        if self._child:
+            self._child.kill()
+
+    def _stop(self) -> int:
+        return self.signals.received or self._also_stop()
+
+    def run(self) -> Ending:
+        process.preload()
+        with self.signals:
+            while not self._stop():
+                before = set(store.steps(self._folder.checkpoints))
+                work = functools.partial(self._work, self._config)
+                self._child = process.Child(work, self._pulse, self._folder.log, self._fresh)
+                ending = self._child.wait(self._config.recovery.hang_seconds, self._stop)
+                with console.copied_to(self._folder.log):
+                    if self._impatient or (ending.state == "stopped" and not self._pulse.begun):
+                        self._record(dataclasses.replace(ending, state="stopped", cause="stopped without saving"))
+                        break
+                    self._record(ending)
+                    if ending.state != "crashed":
+                        return ending
+                    self._tell(ending, self._child.stacks)
+                    if set(store.steps(self._folder.checkpoints)) - before - {self._first_step()}:
+                        self._fruitless = self._losses = 0
+                    else:
+                        self._fruitless += 1
+                    if self._stop() or not self._prepare_restart(ending):
+                        return ending
+            kept = store.steps(self._folder.checkpoints)
+            how = console.command("train", override("resume", str(self._folder)))
+            console.say(f"Stopped. To continue from step {kept[-1]}: {how}" if kept else "Stopped before step 1.")
+            return stopped_by(self._stop() or ending.status - 128 or signal.SIGINT)
+
+    def _first_step(self) -> int:
+        return next((attempt.start_step for attempt in self._folder.history()), 0)
+
+    def _record(self, ending: Ending) -> None:
+        """Close the record of an attempt that could not."""
+        last = next(reversed(self._folder.history()), None)
+        if last and last.state is None and self._pulse.begun:
+            details = {"state": ending.state, "cause": ending.cause}
+            history.append(self._folder.attempts, history.event("end", last.number, self._pulse.step, **details))
+
+    def _tell(self, ending: Ending, stacks: str) -> None:
+        if sys.stdout.isatty():
+            print(flush=True)  # past the bar that the attempt left
+        when = f"after step {self._pulse.step}" if self._pulse.begun else "while starting"
+        stacks = stacks.partition("\n\nExtension modules")[0]
+        console.warn(f"The attempt crashed {when} ({ending.cause})." + (f"\n{stacks}" if stacks else ""))
+
+    def _prepare_restart(self, ending: Ending) -> bool:
+        recovery = self._config.recovery
+        if ending.fault == "out of memory":
+            if not (remedied := self._split_further() or self._fall_back()):
+                console.error(f"{self._pulse.device.decode()} is out of memory. {OUT_OF_MEMORY}")
+            return remedied
+        # A lost device often takes the process with it, before any exception.
+        self._losses += ending.fault is not None or self._pulse.device not in (b"", b"cpu")
+        spent = self._fruitless > recovery.max_restarts or not recovery.max_restarts
+        if self._losses >= (1 if spent else LOSSES_BEFORE_FALLBACK) and self._fall_back():
+            return True
+        if spent:
+            how = console.command("train", override("resume", str(self._folder)))
+            console.error(
+                f"Giving up after {console.count(recovery.max_restarts, 'restart')} without a new checkpoint "
+                f"(recovery.max_restarts). Once the cause is cured: {how}"
+                + ("\nTo go on elsewhere by itself, add recovery.fallback_device=cpu." if self._losses else "")
+            )
+            return False
+        pause = min(FIRST_PAUSE_SECONDS * 2 ** min(self._fruitless - 2, 20), LONGEST_PAUSE_SECONDS)
+        pause = pause if self._fruitless > 1 else 0.0
+        console.say(f"Restarting in {console.duration(pause)}." if pause else "Restarting.")
+        until = time.monotonic() + pause
+        while time.monotonic() < until and not self._stop():
+            time.sleep(process.POLL_SECONDS)
+        return True
+
+    def _split_further(self) -> bool:
+        config, before = self._config, self._config.trainer.micro_batches
+        count = min(2 * before, config.recovery.max_micro_batches or 1, config.data["batch_size"])
+        if count <= before:
+            return False
+        console.warn(
+            f"Going on with trainer.micro_batches={count}. The global batch is the same, "
+            "but BatchNorm takes its statistics from each micro-batch."
+        )
+        self._change(trainer=dataclasses.replace(config.trainer, micro_batches=count))
+        return True
+
+    def _fall_back(self) -> bool:
+        fallback, current = self._config.recovery.fallback_device, self._pulse.device.decode()
+        if not fallback or fallback in (self._config.device, current):
+            return False
+        console.warn(f"Going on with device={fallback}, in place of {current}.")
+        self._pulse.device = b""
+        self._change(device=fallback)
+        return True
+
+    def _change(self, **settings: object) -> None:
+        self._config = dataclasses.replace(self._config, **settings)  # type: ignore[arg-type]
+        self._fruitless = self._losses = 0

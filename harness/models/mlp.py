@@ -1,0 +1,28 @@
+"""Multilayer perceptrons, and a GAN made of two."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+
+def mlp(
+    inputs: int, hidden: Sequence[int], outputs: int, dropout: float = 0.0, batch_norm: bool = False
+) -> nn.Sequential:
+    layers: list[nn.Module] = [nn.Flatten()]
+    for width in hidden:
+        layers.append(nn.Linear(inputs, width))
+        if batch_norm:
+            layers.append(nn.BatchNorm1d(width))
+        layers.append(nn.ReLU())
+        if dropout:
+            layers.append(nn.Dropout(dropout))
+        inputs = width
+    return nn.Sequential(*layers, nn.Linear(inputs, outputs))
+
+
+class Gan(nn.Module):
+    def __init__(self, features: int, latent: int, hidden: Sequence[int]) -> None:
+        super().__init__()
+        self.latent = latent
+        self.generator = mlp(latent, hidden, features)
+        self.discriminator = mlp(features, hidden, 1)

@@ -1,0 +1,81 @@
+"""Residual networks. They are written out here because importing torchvision takes seconds.
+
+ResNet-50 has the layers, names and initialisation of torchvision's, so weights pass between the two.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+def _conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
+
+
+def _shortcut(inputs: int, outputs: int, stride: int) -> nn.Module:
+    if stride == 1 and inputs == outputs:
+        return nn.Identity()
+    return nn.Sequential(_conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs))
+
+
+class Basic(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = _conv(inputs, outputs, 3, stride), nn.BatchNorm2d(outputs)
+        self.conv2, self.bn2 = _conv(outputs, outputs, 3), nn.BatchNorm2d(outputs)
+        self.downsample = _shortcut(inputs, outputs, stride)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y = F.relu_(self.bn1(self.conv1(x)))
+        return F.relu_(self.bn2(self.conv2(y)).add_(self.downsample(x)))
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        width = outputs // 4
+        self.conv1, self.bn1 = _conv(inputs, width, 1), nn.BatchNorm2d(width)
+        self.conv2, self.bn2 = _conv(width, width, 3, stride), nn.BatchNorm2d(width)
+        self.conv3, self.bn3 = _conv(width, outputs, 1), nn.BatchNorm2d(outputs)
+        self.downsample = _shortcut(inputs, outputs, stride)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y = F.relu_(self.bn1(self.conv1(x)))
+        y = F.relu_(self.bn2(self.conv2(y)))
+        return F.relu_(self.bn3(self.conv3(y)).add_(self.downsample(x)))
+
+
+def _resnet(
+    stem: nn.Conv2d,
+    pool: bool,
+    block: Callable[[int, int, int], nn.Module],
+    stages: Sequence[tuple[int, int]],
+    outputs: int,
+) -> nn.Sequential:
+    width = stem.out_channels
+    layers = OrderedDict[str, nn.Module](conv1=stem, bn1=nn.BatchNorm2d(width), relu=nn.ReLU(inplace=True))
+    if pool:
+        layers["maxpool"] = nn.MaxPool2d(3, 2, 1)
+    for number, (wider, depth) in enumerate(stages, 1):
+        first = block(width, wider, 1 if number == 1 else 2)
+        layers[f"layer{number}"] = nn.Sequential(first, *(block(wider, wider, 1) for _ in range(depth - 1)))
+        width = wider
+    layers.update(avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(width, outputs))
+    model = nn.Sequential(layers)
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+    return model
+
+
+def resnet20(channels: int, outputs: int) -> nn.Sequential:
+    return _resnet(_conv(channels, 16, 3), False, Basic, [(16, 3), (32, 3), (64, 3)], outputs)
+
+
+def resnet50(channels: int, outputs: int, stem: str) -> nn.Sequential:
+    first = _conv(channels, 64, 7, 2) if stem == "imagenet" else _conv(channels, 64, 3)
+    stages = [(256, 3), (512, 4), (1024, 6), (2048, 3)]
+    return _resnet(first, stem == "imagenet", Bottleneck, stages, outputs)

@@ -1,0 +1,1 @@
+"""One run's state, checkpoints, curve and stop signals, for any loop."""

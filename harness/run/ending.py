@@ -1,0 +1,50 @@
+"""How an attempt ended."""
+
+import bdb
+import signal
+from dataclasses import dataclass
+
+from harness import devices, signals
+from harness.errors import HarnessError
+
+_ANOTHER_PROCESS_DIED = ("DataLoader worker (pid", "closed by peer", "reset by peer", "gloo/transport")
+
+
+class Paused(BaseException):
+    """Leaves the loop at `trainer.stop_at`."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    state: str  # finished, stopped, failed or crashed
+    cause: str
+    status: int  # the command's exit status
+    fault: str | None = None  # out of memory, or device lost
+
+
+FINISHED = Ending("finished", "finished", 0)
+
+
+def stopped_by(number: int) -> Ending:
+    return Ending("stopped", signals.name_of(number), 128 + number)
+
+
+def ending_of(error: BaseException | None) -> Ending:
+    if error is None:
+        return FINISHED
+    if isinstance(error, Paused):
+        return Ending("stopped", "trainer.stop_at", 0)
+    if isinstance(error, signals.Stopped):
+        return stopped_by(error.number)
+    if isinstance(error, KeyboardInterrupt):
+        return stopped_by(signal.SIGINT)
+    if isinstance(error, bdb.BdbQuit):
+        return Ending("failed", "the debugger quit", 1)
+    text = next(iter(str(error).strip().splitlines()), "")[:300]
+    if isinstance(error, HarnessError):
+        return Ending("failed", text, error.status)
+    if fault := devices.fault(error):
+        return Ending("crashed", f"{fault}: {text}", 1, fault)
+    if isinstance(error, RuntimeError) and any(sign in str(error) for sign in _ANOTHER_PROCESS_DIED):
+        return Ending("crashed", text, 1)
+    return Ending("failed", f"{type(error).__name__}: {text}".removesuffix(": "), 1)

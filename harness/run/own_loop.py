@@ -1,0 +1,259 @@
+"""`harness.Run`: exact resume for a training loop that the user wrote."""
+
+import contextlib
+import json
+import numbers
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness import console, devices, randomness, signals
+from harness.config import schema
+from harness.config.settings import compare_flat, flatten, is_own_loop
+from harness.config.validate import section
+from harness.curve import metrics
+from harness.data import samples
+from harness.data.order import Batching, Position
+from harness.errors import InputError
+from harness.folder import RunFolder
+from harness.run.attempt import Attempt
+from harness.run.loop import Loop
+from harness.run.terms import Terms
+
+
+class Run:
+    """A run in the folder `path`. It starts if the folder is new, and continues if not.
+
+    `recipe` holds what must stay the same throughout, such as the rate. The other options are the
+    trainer's `checkpoint.*`, `eval.*`, `log.*` and `trainer.deterministic`.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        seed: int = 0,
+        recipe: Mapping[str, Any] | None = None,
+        every_steps: int | None = None,
+        every_seconds: float | None = 120,
+        keep_last: int = 3,
+        keep_every: int | None = None,
+        keep_best: int = 1,
+        monitor: str | None = None,
+        mode: str | None = None,
+        progress: bool = True,
+        tensorboard: bool = True,
+        deterministic: bool = True,
+    ) -> None:
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise InputError("Run is for one process. Under torchrun, use: -m harness train strategy=ddp")
+        folder = RunFolder(Path(path).expanduser())
+        saving = {"every_steps": every_steps, "every_seconds": every_seconds, "keep_last": keep_last}
+        checkpoint = section(schema.CheckpointConfig, {**saving, "keep_every": keep_every, "keep_best": keep_best}, "")
+        log = section(schema.LogConfig, {"progress": progress, "tensorboard": tensorboard}, "")
+        scoring = section(schema.EvalConfig, {"monitor": monitor, "mode": mode, "test": True}, "")
+        settings = {"name": folder.path.absolute().name, "seed": int(seed), "recipe": _plain(recipe or {})}
+        settings.update(checkpoint=vars(checkpoint), eval={"monitor": monitor, "mode": mode}, log=vars(log))
+        how = "run the script again"
+        self._terms = Terms(folder, settings, int(seed), checkpoint, log, scoring.monitor, scoring.mode, how)
+        self._deterministic = deterministic
+        self._entered: Attempt | None = None
+        self._loop: Loop | None = None
+        self._epochs = 0
+        self._batched: int | None = None  # the last epoch whose batches were asked for
+        self._over = self._logged = False
+
+    def __enter__(self) -> "Run":
+        folder = self._terms.folder
+        if not (folder.is_run() or folder.is_vacant()):
+            raise InputError(f"{folder} holds other files. Give the run a new or empty folder.")
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(folder.locked())
+            if folder.is_run():
+                self._require_same_recipe()
+            else:
+                folder.create(self._terms.settings)
+            stack.enter_context(console.copied_to(folder.log))
+            stack.enter_context(devices.numerics(self._deterministic, torch.get_num_threads()))
+            self._entered = Attempt(self._terms)
+            stack.push(lambda kind, error, traceback: self._attempt.close(None if self._over else error))
+            self._stack = stack.pop_all()
+        present = devices.seeders([devices.resolve("auto")])
+        randomness.Stream(self._terms.seed, "setup", devices=present).seek()
+        return self
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        if error is not None:
+            self._stack.__exit__(kind, error, traceback)
+            return
+        with self._stack:
+            if self._loop and not self._over:
+                self._leave_early()
+
+    def _require_same_recipe(self) -> None:
+        folder, new = self._terms.folder, self._terms.settings
+        if not is_own_loop(old := folder.settings()):
+            raise InputError(
+                f"{folder} is the trainer's. Continue it with: {console.command('train', f'resume={folder}')}"
+            )
+        pair = ({"seed": one.get("seed"), **flatten(one["recipe"] or {})} for one in (old, new))
+        if changed := compare_flat(*pair):
+            raise InputError(
+                f"The recipe of {folder} has changed: {'; '.join(map(str, changed))}. "
+                "Put it back, or give the new run a folder of its own."
+            )
+
+    @property
+    def _attempt(self) -> Attempt:
+        if self._entered is None:
+            raise InputError("A Run works inside its with-block: with Run(path) as run: ...")
+        return self._entered
+
+    @property
+    def step(self) -> int:
+        """The number of updates that are complete."""
+        return self._attempt.step
+
+    @property
+    def epoch(self) -> int:
+        """The current epoch, counted from 0."""
+        return self._attempt.epoch
+
+    def track(self, **objects: Any) -> None:
+        """Save these objects in each checkpoint, and restore them now if there is one."""
+        self._attempt.track(**objects)
+
+    def epochs(self, count: int) -> Iterator[int]:
+        """The numbers of the epochs that are left, of `count` in all."""
+        attempt = self._attempt
+        if self._loop:
+            raise InputError("A run has one loop over run.epochs. Choose a phase inside it, by the epoch.")
+        if not attempt.state.objects:
+            raise InputError("Nothing is tracked. Call run.track(model=model, optimizer=optimizer) first.")
+        used = [parameter.device for _, parameter in attempt.state.named_parameters()] or [devices.CPU]
+        console.say(f"Run {self._terms.folder} on {used[0]}, from step {self.step}")
+        attempt.begin(used[0])
+        self._loop, self._epochs = Loop(attempt, used), count
+        if count <= attempt.notes.get("left_early", -1):
+            console.say(f"The script left its loop at step {self.step}. Ask for more epochs to go on.")
+        else:
+            attempt.notes.pop("left_early", None)
+            yield from self._loop.epochs(count)
+        self._finish()
+
+    def _leave_early(self) -> None:
+        assert self._loop
+        self._attempt.notes["left_early"] = self._epochs
+        self._loop.record(last=True)
+        self._finish()
+
+    def _finish(self) -> None:
+        assert self._loop
+        late = self._attempt.finish()
+        self._over = True
+        self._amend(self._loop.values)
+        if late:
+            raise signals.Stopped(late)
+
+    def batches(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        num_workers: int = 0,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+    ) -> Iterator[Any]:
+        """The batches that are left in this epoch, one for each step. The options are DataLoader's."""
+        attempt, loop = self._attempt, self._loop
+        if loop is None or self._over or self._batched == self.epoch:
+            raise InputError("Call run.batches once in each of run.epochs. To validate, use a DataLoader.")
+        if batch_size < 1:
+            raise InputError(f"batch_size must be a whole number from 1, not {batch_size}.")
+        source = samples.of_dataset(dataset, self._terms.seed, num_workers, collate_fn)
+        batching = Batching(len(source), batch_size, drop_last, shuffle)
+        if changed := compare_flat(attempt.notes.setdefault("data", vars(batching)), vars(batching)):
+            raise InputError(
+                f"The batches of {self._terms.folder} have changed: {'; '.join(map(str, changed))}. "
+                "Put them back, or give the new run a folder of its own."
+            )
+        if self._batched is None:
+            attempt.expect(batching.steps_by(self._epochs, Position(self.step, self.epoch, attempt.offset)))
+            self._undo_start_of_epoch(loop)
+        self._batched = self.epoch
+        optimizer = next(iter(attempt.state.of_kind("optimizer").values()), None)
+        steps = loop.steps(batching, source.batches)
+        for batch in steps:
+            self._logged = False
+            if optimizer and "lr" in optimizer.param_groups[0]:
+                loop.values[metrics.RATE] = float(optimizer.param_groups[0]["lr"])
+            try:
+                yield batch
+            except GeneratorExit:  # a break. If the step got as far as logging, it took place
+                steps.close()
+                if self._logged:
+                    loop.count_step()
+                else:
+                    loop.values.pop(metrics.RATE, None)
+                raise
+
+    def _undo_start_of_epoch(self, loop: Loop) -> None:
+        """The code above the batches has now run twice in this epoch, and must count once."""
+        attempt = self._attempt
+        if attempt.restored and attempt.offset:
+            loop.values.clear()
+            attempt.scores.clear()
+            if attempt.state.differences(attempt.restored):
+                attempt.restore(list(attempt.state.objects))
+
+    def log(self, **values: Any) -> None:
+        """Add numbers to the current step's row. Outside a step, that is the row of the one before."""
+        if self._loop is None:
+            raise InputError("There is no step to log yet. Call run.log inside run.epochs, or after it.")
+        named = {_key(name, self._loop.in_step): _scalar(name, value) for name, value in values.items()}
+        if self._over:
+            self._amend(named)
+        else:
+            self._logged = True
+            self._loop.log(named)
+
+    def _amend(self, values: dict[str, Any]) -> None:
+        if values and self._attempt.recorder:
+            self._attempt.recorder.amend(self.step, values)
+
+
+def _key(name: str, in_step: bool) -> str:
+    if "/" in name:
+        return name
+    if name.startswith(("val_", "test_", "train_")) and (in_step or not name.startswith("train_")):
+        return name.replace("_", "/", 1)
+    return f"train/{name}" if in_step else f"epoch/{name}"
+
+
+def _scalar(name: str, value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        return value.detach()
+    if isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
+        return float(value)
+    raise InputError(f"run.log({name}=...) needs one number, not this {type(value).__name__}. Reduce it first.")
+
+
+def _plain(recipe: Mapping[str, Any]) -> dict[str, Any]:
+    """The recipe as it will read back from config.yaml."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, os.PathLike | torch.device | torch.dtype):
+            return str(value)
+        if isinstance(value, Mapping):
+            return dict(value)
+        if hasattr(value, "tolist"):
+            return value.tolist()
+        if isinstance(value, Sequence):
+            return list(value)
+        raise InputError(f"The recipe holds a {type(value).__name__}. Use numbers, text, lists and dicts.")
+
+    return json.loads(json.dumps(dict(recipe), default=convert))

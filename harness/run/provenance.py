@@ -1,0 +1,75 @@
+"""What, besides the settings, decides the bits: the machine, PyTorch and the source code."""
+
+import functools
+import os
+import site
+import subprocess
+import sys
+import sysconfig
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+
+from harness import devices
+from harness.config.settings import compare_flat
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+def numerics(device: torch.device) -> dict[str, Any]:
+    return {
+        "device": device.type,
+        **({} if device == devices.CPU else {"hardware": devices.hardware(device)}),
+        "trainer.threads": torch.get_num_threads(),
+        "trainer.deterministic": torch.are_deterministic_algorithms_enabled(),
+        "torch": str(torch.__version__),
+        "instruction set": torch.backends.cpu.get_cpu_capability(),
+        "source of harness": own_source(),
+        **{f"source of {name}": _hash(paths) for name, paths in _users_modules().items()},
+    }
+
+
+def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """What differs. Something that only one attempt knows of, such as a module it imported, does not."""
+    shared = [key for key in new if key in old]
+    found = compare_flat({key: old[key] for key in shared}, {key: new[key] for key in shared})
+    return [one.key if one.key.startswith("source of") else str(one) for one in found]
+
+
+@functools.cache
+def own_source() -> str:
+    return _hash(str(path) for path in _PACKAGE.rglob("*.py"))
+
+
+def _users_modules() -> dict[str, set[str]]:
+    """The files of the imported code that is not installed, by top-level name."""
+    installed = [*site.getsitepackages(), site.getusersitepackages(), str(_PACKAGE)]
+    installed += [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "scripts")]
+    skipped = tuple(folder + os.sep for folder in installed)
+    found = defaultdict(set)
+    for name, module in list(sys.modules.items()):
+        path = vars(module).get("__file__") if type(module) is type(sys) else None
+        if isinstance(path, str) and not path.startswith(skipped) and os.path.isfile(path):
+            found[name.partition(".")[0]].add(path)
+    return found
+
+
+def _hash(paths: Iterable[str]) -> str:
+    hasher = xxhash.xxh3_64()
+    for path in sorted(paths):
+        hasher.update(Path(path).read_bytes().replace(b"\r\n", b"\n"))
+    return hasher.hexdigest()
+
+
+@functools.cache
+def git_commit() -> str | None:
+    """The commit of the working directory, if it is in a repository."""
+    try:
+        done = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True, timeout=5)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.strip() if done.returncode == 0 else None

@@ -1,0 +1,45 @@
+"""Which validation score counts, and the best that a run has had."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from harness.config.settings import wants_highest
+from harness.errors import InputError
+
+
+class Ranking:
+    def __init__(self, monitor: str | None, mode: str | None, best: dict[str, Any] | None = None) -> None:
+        self._monitor = None if monitor is None else monitored(monitor)
+        self._mode = mode
+        self.best = best if best and self._monitor in (None, best["monitor"]) else None
+
+    def _key(self, scores: Mapping[str, float]) -> str | None:
+        if self._monitor:
+            return self._monitor if self._monitor in scores else None
+        usual = ("val/accuracy", "val/loss", *(key for key in scores if key.startswith("val/")))
+        return next((key for key in usual if key in scores), None)
+
+    def cost(self, scores: Mapping[str, float]) -> float | None:
+        """The monitored score, turned so that lower is better."""
+        if (key := self._key(scores)) is None or not math.isfinite(scores[key]):
+            return None
+        return -scores[key] if wants_highest(key, self._mode) else scores[key]
+
+    def see(self, step: int, scores: Mapping[str, float]) -> None:
+        if (cost := self.cost(scores)) is None or (key := self._key(scores)) is None:
+            return
+        so_far = self.cost({key: self.best["value"]}) if self.best and self.best["monitor"] == key else None
+        if so_far is None or cost < so_far:
+            mode = "max" if wants_highest(key, self._mode) else "min"
+            self.best = {"monitor": key, "mode": mode, "value": scores[key], "step": step}
+
+
+def monitored(name: str) -> str:
+    """The row's key for a score that may pick a checkpoint or a rate."""
+    if name.startswith(("test/", "test_")):
+        raise InputError(
+            f"{name} is a test score, and choosing by it would spoil the test. "
+            "Monitor a validation score; data.val_fraction holds some data out for that."
+        )
+    return name if "/" in name else f"val/{name.removeprefix('val_')}"

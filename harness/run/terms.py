@@ -1,0 +1,26 @@
+"""What an attempt is told before it starts."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.config.schema import CheckpointConfig, LogConfig
+from harness.config.settings import Settings
+from harness.folder import RunFolder
+from harness.pulse import Pulse
+from harness.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class Terms:
+    folder: RunFolder  # locked by the caller
+    settings: Settings  # for config.yaml
+    seed: int
+    checkpoint: CheckpointConfig
+    log: LogConfig
+    monitor: str | None
+    mode: str | None
+    how_to_continue: str
+    numerics: dict[str, Any] = field(default_factory=dict)  # those that only the caller knows
+    sharded: bool = False
+    ranks: Ranks = field(default_factory=Ranks)
+    pulse: Pulse = field(default_factory=Pulse)

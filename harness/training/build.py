@@ -1,0 +1,141 @@
+"""From a config to the model, the task and the optimizers."""
+
+import inspect
+import math
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from harness import console, devices
+from harness.config.schema import Config
+from harness.config.settings import kind_of, options_of
+from harness.errors import InputError
+from harness.models import mlp, resnet
+from harness.randomness import Stream
+from harness.training import targets, tasks
+from harness.training.splits import Splits
+
+_OPTIMIZERS = {"sgd": "torch.optim.SGD", "adam": "torch.optim.Adam", "adamw": "torch.optim.AdamW"}
+
+
+def model(config: Config, data: Splits) -> nn.Module:
+    """The same initial weights each time, and on every rank."""
+    kind, options = kind_of(config.model), options_of(config.model)
+    if kind == "custom":
+        Stream(config.seed, "model").seek()
+        built = targets.build("model", options, config.data["root"])
+        if not isinstance(built, nn.Module):
+            raise InputError(f"model._target_ gave a {type(built).__name__}. It must give an nn.Module.")
+        return built
+    shape = data.pair()[0].shape[1:]
+    outputs = 0 if kind == "gan" else data.outputs()
+    Stream(config.seed, "model").seek()
+    if kind == "gan":
+        return mlp.Gan(math.prod(shape), **options)
+    if kind == "mlp":
+        return mlp.mlp(math.prod(shape), outputs=outputs, **options)
+    if len(shape) != 3:
+        raise InputError(f"model={kind} needs images, and these samples are {list(shape)}. Add data=cifar10.")
+    if kind == "resnet20":
+        return resnet.resnet20(shape[0], outputs)
+    if (wanted := options["outputs"] or outputs) < outputs:
+        raise InputError(f"model.outputs={wanted} is too few for {outputs} classes. Raise it.")
+    return resnet.resnet50(shape[0], wanted, options["stem"])
+
+
+def task(config: Config, data: Splits) -> tasks.Task:
+    kind, options = kind_of(config.task), options_of(config.task)
+    if kind == "custom":
+        Stream(config.seed, "task").seek()
+        built = targets.build("task", options, config.data["root"])
+        for method in ["loss", *(["evaluate"] if len(data.named) > 1 else [])]:
+            if not callable(getattr(built, method, None)):
+                raise InputError(f"The task {options['_target_']} has no {method} method. Give it one.")
+        return built
+    if kind == "gan" or (kind == "auto" and kind_of(config.model) == "gan"):
+        return tasks.Gan()
+    if kind_of(config.model) == "gan":
+        raise InputError(f"model=gan does not go with task={kind}. Use task=gan.")
+    real_targets = data.pair()[1].is_floating_point()
+    if kind == "classify" and kind_of(config.data) == "synthetic":
+        raise InputError("data=synthetic has no classes. Use task=regress.")
+    return tasks.Regress() if kind == "regress" or (kind == "auto" and real_targets) else tasks.Classify(**options)
+
+
+def place(model: nn.Module, task: tasks.Task, config: Config, data: Splits, device: torch.device) -> None:
+    """Move the model to its device and memory format, and give lazy layers their shapes."""
+
+    def try_out() -> None:
+        Stream(config.seed, "trial", devices=devices.seeders([device])).seek()
+        modes = [(module, module.training) for module in model.modules()]
+        try:
+            with torch.no_grad():
+                for objective in tasks.objectives_of(task, model):
+                    task.loss(model.eval(), data.train.first(2), objective)
+        finally:
+            for module, mode in modes:
+                module.training = mode
+
+    if config.strategy != "fsdp":  # FSDP moves each layer as it shards it
+        model.to(device)
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        model.to(device)
+        try_out()
+    convolves = any(isinstance(module, nn.Conv2d) for module in model.modules())
+    if not (convolves and config.trainer.channels_last and devices.likes_channels_last(device)):
+        return
+    if config.strategy == "fsdp":
+        console.say("FSDP shards only contiguous weights, so trainer.channels_last is off.")
+        return
+    _set_format(model, data, torch.channels_last)
+    if kind_of(config.model) == "custom" or kind_of(config.task) == "custom":
+        try:
+            try_out()
+        except RuntimeError as problem:
+            if "view size is not compatible" not in str(problem):
+                raise
+            console.say("The model calls .view where .reshape would be needed, so trainer.channels_last is off.")
+            _set_format(model, data, torch.contiguous_format)
+
+
+def _set_format(model: nn.Module, data: Splits, memory_format: torch.memory_format) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
+            module.to(memory_format=memory_format)
+    data.set_channels_last(memory_format == torch.channels_last)
+
+
+def optimizer(config: Config, module: nn.Module, device: torch.device) -> Optimizer:
+    kind, options = kind_of(config.optimizer), options_of(config.optimizer)
+    trained: Any = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    if not trained:
+        raise InputError("The model has no parameter to train. Check requires_grad.")
+    if kind == "custom":
+        target = targets.locate("optimizer._target_", options["_target_"])
+        if callable(target) and next(iter(inspect.signature(target).parameters), "") == "model":
+            trained = module  # a function of the user's that makes its own parameter groups
+    else:
+        options["_target_"] = _OPTIMIZERS[kind]
+        dense = not any(getattr(one, "sparse", False) is True for one in module.modules())
+        real = all(parameter.is_floating_point() for parameter in trained)
+        plain = not config.ipex and config.strategy != "fsdp" and not options.get("dampening")
+        if dense and real and plain and devices.has_fused_optimizers(device):
+            options["fused"] = True
+    try:
+        built = targets.build("optimizer", options, config.data["root"], trained)
+    except ValueError as problem:
+        raise InputError(f"The optimizer refuses its settings: {problem}. Correct optimizer.*.") from None
+    if not isinstance(built, Optimizer):
+        raise InputError(f"optimizer._target_ gave a {type(built).__name__}. It must give a torch optimizer.")
+    return built
+
+
+def start_momentum(built: Optimizer) -> None:
+    """Zeros give the same first step as none. Fused SGD needs them if that step is skipped, or partial."""
+    for group in built.param_groups:
+        if type(built) is torch.optim.SGD and group["momentum"] and group["fused"] and not group["dampening"]:
+            for parameter in group["params"]:
+                if built.state[parameter].get("momentum_buffer") is None:
+                    built.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)

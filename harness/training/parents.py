@@ -1,0 +1,213 @@
+"""`fork=` and `init_from=`: a new run's state, from a checkpoint that is not its own."""
+
+import fnmatch
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness import console
+from harness.checkpoint import foreign, optimizers
+from harness.checkpoint.foreign import Foreign
+from harness.checkpoint.manifest import Manifest
+from harness.checkpoint.saved import Saved
+from harness.checkpoint.state import State, restore_module
+from harness.config.schema import Config
+from harness.config.settings import kind_of
+from harness.data.order import Batching, Position
+from harness.errors import InputError
+from harness.training import inheritance
+
+
+class Parent:
+    """Hands its state down to the objects of a new run, one by one as they are built."""
+
+    step = 0
+    keeps_schedule = False
+
+    def __init__(self, config: Config, path: Path) -> None:
+        self._config, self._path = config, path
+        self._restored: list[str] = []
+        self._lacked: list[str] = []
+        self._unused: list[str] = []
+
+    def position(self, batching: Batching) -> Position:
+        return batching.position(self.step, Position())
+
+    def hand_down(self, state: State, name: str) -> None:
+        if name == "ema" and not self._has(name):
+            state.objects[name].load_state_dict(state.objects["model"].state_dict())
+        if self._restore(state, name):
+            self._restored.append(name)
+        elif self._config.fork and state.kinds[name] != "scheduler" and name != "plateau":
+            self._lacked.append(name)
+
+    def _has(self, name: str) -> bool:
+        return False
+
+    def _restore(self, state: State, name: str) -> bool:
+        raise NotImplementedError
+
+    def report(self) -> dict[str, Any]:
+        lines = [f"From {self._path}: restored {', '.join(self._restored)}."]
+        if self._lacked:
+            lines.append(f"It lacks what fits {', '.join(self._lacked)}, which starts afresh.")
+        if unused := [name for name in self._unused if name not in self._restored]:
+            lines.append(f"Not used: {console.some(unused)}.")
+        if self.step and not self.keeps_schedule:
+            lines.append(f"The rate follows this run's schedule from step {self.step}.")
+        console.say(" ".join(lines))
+        return {"step": self.step, "restored": self._restored}
+
+    @staticmethod
+    def _restore_optimizer(state: State, name: str, saved: Saved) -> None:
+        """The state is the parent's. The settings are the config's, which has inherited the parent's."""
+        groups = state.objects[name].param_groups
+        wanted = [{key: value for key, value in group.items() if key != "params"} for group in groups]
+        state.restore(name, saved)
+        for group, settings in zip(state.objects[name].param_groups, wanted, strict=True):
+            for key in group.keys() - settings.keys() - {"params"}:
+                del group[key]
+            group.update(settings)
+
+
+class _Checkpoint(Parent):
+    """A fork of the trainer's own checkpoint."""
+
+    def __init__(self, config: Config, path: Path, found: Manifest) -> None:
+        super().__init__(config, path)
+        self._found, self._saved = found, Saved.at(path, found)
+        self.step, self._unused = found.step, list(found.kinds)
+        before = found.notes["optimizer"]
+        self._same_optimizer = inheritance.family(before) == inheritance.family(config.optimizer)
+        # The other schedules are functions of the step, and need no state.
+        self.keeps_schedule = (
+            kind_of(config.scheduler) in ("plateau", "custom")
+            and self._same_optimizer
+            and (found.notes["scheduler"], before.get("lr")) == (config.scheduler, config.optimizer.get("lr"))
+        )
+        self._changed = [key for key, value in config.optimizer.items() if before.get(key) != value]
+
+    def position(self, batching: Batching) -> Position:
+        return batching.position(self.step, Position(self.step, self._found.epoch, self._found.offset))
+
+    def _has(self, name: str) -> bool:
+        return name in self._found.kinds
+
+    def _restore(self, state: State, name: str) -> bool:
+        kind = state.kinds[name]
+        if not self._has(name) or (kind == "optimizer" and not self._same_optimizer):
+            return False
+        if (kind == "scheduler" or name == "plateau") and not self.keeps_schedule:
+            return False
+        if kind == "optimizer":
+            self._restore_optimizer(state, name, self._saved)
+        elif kind == "scheduler":
+            groups = state.objects[name].optimizer.param_groups
+            changed = [{key: group[key] for key in self._changed if key in group} for group in groups]
+            state.restore(name, self._saved)
+            optimizers.put_settings(state.objects[name].optimizer, changed)
+        else:
+            state.restore(name, self._saved)
+        return True
+
+
+class _File(Parent):
+    """Another program's checkpoint, or the weights alone of any."""
+
+    def __init__(self, config: Config, path: Path, content: Foreign) -> None:
+        super().__init__(config, path)
+        self._content = content
+        self._rename: Callable[[str], str] = str
+        self._optimizers = dict(content.optimizers) if config.fork else {}
+        if config.fork:
+            self.step, self._unused = content.step or 0, [*content.optimizers, *content.unused]
+            if content.step is None:
+                self._lacked.append("the step count")
+
+    def _restore(self, state: State, name: str) -> bool:
+        if name == "model":
+            self._rename = load_weights(state.objects[name], self._content.weights, self._config.init_skip)
+            return True
+        if state.kinds[name] != "optimizer":
+            return False
+        wanted = inheritance.family(self._config.optimizer)
+        fitting = {
+            key: one for key, one in self._optimizers.items() if inheritance.is_of(one, wanted, state.objects[name])
+        }
+        for key, one in fitting.items():
+            if (by_name := self._by_name(one, state, name)) is not None:
+                self._restore_optimizer(state, name, Saved.of({name: by_name}, {name: "optimizer"}))
+                del self._optimizers[key]
+                self._unused.remove(key)
+                return True
+        if fitting:
+            raise InputError(
+                f"Cannot match {console.some(fitting)} in {self._path} to the parameters of {name}: it has "
+                "other shapes, or groups without names. To take the weights alone, use init_from= for fork=."
+            )
+        return False
+
+    def _by_name(self, saved: Mapping[str, Any], state: State, name: str) -> dict[str, Any] | None:
+        """An optimizer's state, which most files key by position, as the harness keys it."""
+        optimizer, names = state.objects[name], state.names_in(name)
+        live = dict(zip(names, optimizers.parameters(optimizer), strict=True))
+        groups, values = saved["param_groups"], saved.get("state", {})
+        values = dict(enumerate(values)) if isinstance(values, list) else values
+        keys = [key for group in groups for key in group["params"]]
+        labels = [label for group in groups for label in group.get("param_names", group["params"])]
+        if all(isinstance(label, str) for label in labels):
+            theirs = [f"model.{self._rename(label)}" for label in labels]
+        elif len(groups) == 1:  # the positions are those of the file's own model, whose layers may be reordered
+            listed = [f"model.{self._rename(key)}" for key in self._content.weights]
+            everything = dict(state.named_parameters())
+            theirs = [one for one in listed if one in (live if len(keys) == len(live) else everything)]
+        else:
+            return None
+        if len(theirs) != len(keys) or live.keys() - set(theirs):
+            return None
+        found = {one: values.get(key) or values.get(str(key)) for one, key in zip(theirs, keys, strict=True)}
+        kept = {one: inheritance.modernised(held) for one, held in found.items() if held and one in live}
+        for one, held in kept.items():
+            if any(held[key].shape != live[one].shape for key in inheritance.MOMENTS if key in held):
+                return None
+        mine = optimizers.capture(optimizer, names)["param_groups"]
+        return {"state": kept, "param_groups": mine}
+
+
+def load_weights(model: torch.nn.Module, weights: Mapping[str, Any], skip: list[str]) -> Callable[[str], str]:
+    """Copy in weights from anywhere, except the layers to skip. Returns how their keys map to the model's."""
+    live = model.state_dict()
+    rename = foreign.renaming(list(weights), live)
+    given = {rename(key): value for key, value in weights.items()}
+    # Safetensors files hold tied weights once.
+    twins: dict[int, list[str]] = {}
+    for key, parameter in model.named_parameters(remove_duplicate=False):
+        twins.setdefault(id(parameter), []).append(key)
+    for keys in twins.values():
+        if there := [key for key in keys if key in given]:
+            given.update({key: given[there[0]] for key in keys if key not in given})
+    left_out: set[str] = set()
+    for layer in skip:
+        matched = [key for key in {**live, **given} if fnmatch.fnmatchcase(f"{key}.", f"{layer}.*")]
+        if not matched:
+            layers = dict.fromkeys(key.rpartition(".")[0] or key for key in live)
+            raise InputError(f"init_skip names {layer}, which is no layer. There are: {console.some(layers, 30)}.")
+        left_out.update(matched)
+    if left_out:
+        console.say(f"Left as initialised: {console.some(sorted(left_out & live.keys()))}.")
+    # Files from before BatchNorm counted its batches lack that count.
+    left_out.update(key for key in live if key.endswith("num_batches_tracked") and key not in given)
+    taken = {key: value for key, value in given.items() if key not in left_out}
+    restore_module(model, Saved.of({"model": taken}, {"model": "module"}), "model", exact=False, skip=left_out)
+    return rename
+
+
+def open_parent(config: Config) -> Parent | None:
+    if not (given := config.fork or config.init_from):
+        return None
+    source = inheritance.read(given, weights_only=not config.fork)
+    if isinstance(source, Foreign):
+        return _File(config, Path(given), source)
+    return _Checkpoint(config, *source)

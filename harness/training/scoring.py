@@ -1,0 +1,46 @@
+"""`eval`: the scores of saved weights, outside any run."""
+
+import dataclasses
+from pathlib import Path
+
+import torch
+
+from harness import console, devices
+from harness.checkpoint import foreign
+from harness.checkpoint.manifest import Manifest
+from harness.checkpoint.saved import Saved
+from harness.config.schema import Config
+from harness.errors import InputError
+from harness.pulse import Pulse
+from harness.ranks import Ranks
+from harness.training import admission, build, evaluate, parents, splits, tasks
+
+
+def score_checkpoint(config: Config, source: Path | tuple[Path, Manifest]) -> dict[str, float]:
+    config = dataclasses.replace(config, strategy="single", ipex=False)
+    device = admission.device_for(config, Ranks(), Pulse())
+    if isinstance(source, Path):
+        weights, found = {"": foreign.read(source).weights}, None
+    else:
+        weights, found = {"": foreign.of_checkpoint(*source, weights_only=True).weights}, Saved.at(*source)
+        if found.kinds.get("ema") == "module":
+            weights["_ema"] = found.value("ema")
+    scores = {}
+    with devices.numerics(config.trainer.deterministic, config.trainer.threads or torch.get_num_threads()):
+        data = splits.load(config, device)
+        task, model = build.task(config, data), build.model(config, data)
+        if not hasattr(task, "evaluate"):
+            raise InputError("The task has no evaluate method, so there is nothing to score. Give it one.")
+        build.place(model, task, config, data, device)
+        if found and "task" in found.kinds and hasattr(task, "load_state_dict"):
+            task.load_state_dict(found.value("task"))
+        if isinstance(task, torch.nn.Module):
+            task.to(device)
+        if not (names := [name for name in data.named if name != "train"]):
+            console.say("There is no validation or test data, so these scores are of the training data.")
+        for suffix, state in weights.items():
+            parents.load_weights(model, state, [])
+            for name in names or ["train"]:
+                values = evaluate.score(tasks.Applied(model, task), data.named[name], config, device, Ranks(), Pulse())
+                scores.update({f"{name}{suffix}/{key}": value for key, value in values.items()})
+    return scores

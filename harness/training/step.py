@@ -1,0 +1,131 @@
+"""One update: precision, micro-batches, backward, clipping and the optimizers, around a task's loss."""
+
+import contextlib
+import inspect
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from harness import devices
+from harness.checkpoint import optimizers, shards
+from harness.config.schema import Config
+from harness.data import order
+from harness.errors import InputError
+from harness.ranks import Ranks
+from harness.training.splits import Split
+
+Pieces = list[tuple[Any, float]]  # this rank's micro-batches, each with its fraction of the global batch
+
+
+def pieces(
+    split: Split, config: Config, ranks: Ranks, indices: np.ndarray, spans: Iterable[slice], epoch: int | None
+) -> Iterator[Pieces]:
+    most = -(-config.data["batch_size"] // (ranks.size * config.trainer.micro_batches))
+    planned, ahead = itertools.tee(order.shares(span, ranks.rank, ranks.size, most) for span in spans)
+    batches = split.source.batches(split.indices[indices], (span for one in ahead for span, _ in one), epoch)
+    for shares in planned:
+        yield [(next(batches), weight) for _, weight in shares]
+
+
+@dataclass
+class Objective:
+    name: str | None
+    optimizer: Optimizer
+
+    def __post_init__(self) -> None:
+        self.prefix = "train/" if self.name is None else f"train/{self.name}/"
+        closure = inspect.signature(self.optimizer.step).parameters.get("closure")
+        self.needs_closure = closure is not None and closure.default is closure.empty  # L-BFGS
+
+
+class Update:
+    def __init__(
+        self,
+        forward: Any,
+        model: nn.Module,
+        objectives: list[Objective],
+        scaler: torch.amp.GradScaler | None,
+        config: Config,
+        device: torch.device,
+        ranks: Ranks,
+    ) -> None:
+        self._forward, self._model, self._objectives, self._scaler = forward, model, objectives, scaler
+        self._config, self._device, self._ranks = config, device, ranks
+        self._parameters = list(model.parameters())
+        if (scaler or ranks.size > 1) and any(one.needs_closure for one in objectives):
+            raise InputError("This optimizer reruns the model, which needs one process and no fp16.")
+
+    def __call__(self, batch: Pieces) -> dict[str, Any]:
+        """Train on one batch, and return what to log."""
+        logged: dict[str, Any] = {}
+        for objective in self._objectives:
+            rate = float(objective.optimizer.param_groups[0]["lr"])
+            logged.update({objective.prefix + key: v for key, v in self._train(objective, batch).items()})
+            logged[f"{objective.prefix}lr"] = rate
+        if self._scaler:
+            self._scaler.update()
+        if self._ranks.size > 1:  # a checkpoint holds one set of running statistics
+            self._ranks.follow_leader(self._model.buffers())
+        if (first := self._objectives[0]).name is not None:
+            total = sum(logged[f"{one.prefix}loss"] for one in self._objectives)
+            logged = {"train/loss": total, "train/lr": logged[f"{first.prefix}lr"], **logged}
+        return logged
+
+    def _train(self, objective: Objective, batch: Pieces) -> dict[str, Tensor]:
+        if objective.needs_closure:
+            tries = []
+
+            def closure() -> Any:
+                tries.append(self._gradients(objective, batch))
+                return tries[-1]["loss"]
+
+            objective.optimizer.step(closure)
+            return tries[0]
+        values = self._gradients(objective, batch)
+        if self._scaler:
+            self._scaler.step(objective.optimizer)
+        else:
+            objective.optimizer.step()
+        return values
+
+    def _gradients(self, objective: Objective, batch: Pieces) -> dict[str, Tensor]:
+        for parameter in self._parameters:  # all of them: another objective's loss reaches these too
+            parameter.grad = None
+        if self._config.ipex:
+            objective.optimizer.zero_grad()
+        means: dict[str, Tensor] = {}
+        for index, (inputs, weight) in enumerate(batch, 1):
+            holds_back = index < len(batch) and self._config.strategy == "ddp"
+            with self._forward.no_sync() if holds_back else contextlib.nullcontext():
+                with devices.autocast(self._device, self._config.precision):
+                    values = self._forward(inputs, objective.name)
+                share = weight * self._ranks.size  # DDP and FSDP take the mean over the ranks
+                loss = values["loss"] if share == 1 else values["loss"] * share
+                (self._scaler.scale(loss) if self._scaler else loss).backward()
+            for key, value in values.items():
+                part = value.detach() if weight == 1 else value.detach().float() * weight
+                means[key] = means[key] + part if key in means else part
+        means = self._ranks.total({key: value.mean() if value.dim() else value for key, value in means.items()})
+        if limit := self._config.trainer.clip_norm:
+            if self._scaler:
+                self._scaler.unscale_(objective.optimizer)
+            norm = nn.utils.clip_grad_norm_(optimizers.parameters(objective.optimizer), limit)
+            means["grad_norm"] = shards.whole(norm)
+        return means
+
+
+@torch.no_grad()
+def average(ema: nn.Module, model: nn.Module, decay: float) -> None:
+    """Move the average towards the model's weights. Buffers are copied."""
+    live = model.state_dict()  # under IPEX, only this has the plain shapes
+    names, averaged = zip(*ema.named_parameters(), strict=True)
+    targets = [shards.local(live[name]) for name in names]
+    torch._foreach_lerp_([shards.local(one) for one in averaged], targets, 1 - decay)
+    if buffers := {name: buffer for name, buffer in ema.named_buffers() if name in live}:
+        torch._foreach_copy_(list(buffers.values()), [live[name] for name in buffers])

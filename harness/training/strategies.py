@@ -1,0 +1,45 @@
+"""Spreading a model over the ranks."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from harness.checkpoint import shards
+from harness.ranks import Ranks
+from harness.training.tasks import Applied
+
+
+def shard(applied: Applied, device: torch.device, ranks: Ranks) -> None:
+    """FSDP2, in place. Each item of a Sequential or ModuleList is gathered by itself; the rest together."""
+    shards.require_support()
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(device.type, (ranks.size,))
+    everywhere = _uses(applied)
+    for block in _blocks(applied):
+        inside = _uses(block)
+        if inside and all(count == everywhere[one] for one, count in inside.items()):  # none is tied outside
+            fully_shard(block, mesh=mesh, reshard_after_forward=True)
+    fully_shard(applied, mesh=mesh, reshard_after_forward=True)
+
+
+def _uses(module: nn.Module) -> Counter[int]:
+    return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        listed = isinstance(module, nn.Sequential | nn.ModuleList)
+        if listed and not isinstance(child, nn.Sequential | nn.ModuleList | nn.ModuleDict):
+            yield child
+        else:
+            yield from _blocks(child)
+
+
+def replicate(applied: Applied) -> nn.Module:
+    # Without find_unused_parameters, DDP regroups its buckets after the first step of each attempt. That
+    # changes the order in which three or more ranks are summed, so a resumed run would have other bits.
+    return nn.parallel.DistributedDataParallel(applied, find_unused_parameters=True, broadcast_buffers=False)

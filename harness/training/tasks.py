@@ -1,0 +1,108 @@
+"""What to compute. A task gives losses and scores, and the trainer does everything else."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from harness.errors import InputError
+
+
+class Task(Protocol):
+    """A task with several objectives also has `objectives`: for each name, the submodule that it trains."""
+
+    def loss(self, model: Any, batch: Any, objective: str | None) -> Mapping[str, Tensor]:
+        """Named means over the batch, of which `loss` is minimised."""
+
+    def evaluate(self, model: Any, batch: Any) -> Mapping[str, Tensor]:
+        """Named values with one entry for each sample."""
+
+
+class Classify:
+    def __init__(self, label_smoothing: float = 0.0) -> None:
+        self._smoothing = label_smoothing
+
+    def loss(self, model: nn.Module, batch: Any, objective: str | None) -> dict[str, Tensor]:
+        inputs, labels = batch
+        return {"loss": F.cross_entropy(model(inputs), _labels(labels), label_smoothing=self._smoothing)}
+
+    def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        inputs, labels = batch
+        logits, labels = model(inputs), _labels(labels)
+        right = logits.argmax(1) == (labels.argmax(1) if labels.is_floating_point() else labels)
+        return {"loss": F.cross_entropy(logits, labels, reduction="none"), "accuracy": right}
+
+
+def _labels(labels: Tensor) -> Tensor:
+    return labels if labels.is_floating_point() else labels.long()
+
+
+class Regress:
+    def loss(self, model: nn.Module, batch: Any, objective: str | None) -> dict[str, Tensor]:
+        return {"loss": F.mse_loss(*_aligned(model(batch[0]), batch[1]))}
+
+    def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        return {"loss": F.mse_loss(*_aligned(model(batch[0]), batch[1]), reduction="none")}
+
+
+def _aligned(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Give both one shape and dtype. Broadcasting (N, 1) against (N,) would train on nonsense."""
+    if outputs.numel() != targets.numel():
+        raise InputError(
+            f"The model gives {list(outputs.shape)} for targets of {list(targets.shape)}. "
+            "Make them agree, or use task=classify."
+        )
+    dtype = torch.promote_types(outputs.dtype, torch.float32)
+    return outputs.to(dtype), targets.to(dtype).reshape(outputs.shape)
+
+
+class Gan:
+    """The non-saturating loss."""
+
+    objectives = ("discriminator", "generator")
+
+    def loss(self, model: Any, batch: Any, objective: str | None) -> dict[str, Tensor]:
+        real = batch[0] if isinstance(batch, list | tuple) else batch
+        fake = model.generator(torch.randn(len(real), model.latent, device=real.device))
+        if objective == "generator":
+            return {"loss": F.softplus(-model.discriminator(fake)).mean()}
+        judged = F.softplus(-model.discriminator(real)) + F.softplus(model.discriminator(fake.detach()))
+        return {"loss": judged.mean()}
+
+    def evaluate(self, model: Any, batch: Any) -> dict[str, Tensor]:
+        real = batch[0] if isinstance(batch, list | tuple) else batch
+        return {"taken_for_real": model.discriminator(real).sigmoid()}
+
+
+def objectives_of(task: Task, model: nn.Module) -> dict[str | None, nn.Module]:
+    """For each objective, in order, the part of the model that it trains."""
+    if not (named := getattr(task, "objectives", None)):
+        return {None: model}
+    paths = dict(named) if isinstance(named, Mapping) else {name: name for name in named}
+    try:
+        return {name: model.get_submodule(path) for name, path in paths.items()}
+    except AttributeError as problem:
+        raise InputError(f"The task trains {', '.join(paths.values())}, but {problem}. Choose its model.") from None
+
+
+class Applied(nn.Module):
+    """A task bound to a model. DDP, FSDP and the compiler wrap this, so they see all that the task does."""
+
+    def __init__(self, model: nn.Module, task: Task) -> None:
+        super().__init__()
+        self.model = model
+        self._loss, self._evaluate = task.loss, getattr(task, "evaluate", None)
+
+    def forward(self, batch: Any, objective: str | None = None, scoring: bool = False) -> dict[str, Tensor]:
+        if scoring and self._evaluate:
+            return dict(self._evaluate(self.model, batch))
+        values = self._loss(self.model, batch, objective)
+        loss = values.get("loss") if isinstance(values, Mapping) else None
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise InputError('A task\'s loss method must return {"loss": one number as a tensor, ...}.')
+        return {
+            key: value if key == "loss" else torch.as_tensor(value, device=loss.device).detach()
+            for key, value in values.items()
+        }

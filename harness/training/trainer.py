@@ -1,0 +1,201 @@
+"""The trainer: one attempt from a config, in the order that makes a restore exact."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from harness import console, devices
+from harness.config.schema import Config
+from harness.config.settings import kind_of
+from harness.curve.progress import scores_text
+from harness.data.order import Batching
+from harness.errors import InputError
+from harness.folder import RunFolder
+from harness.pulse import Pulse
+from harness.ranks import Ranks
+from harness.run.attempt import Attempt
+from harness.run.loop import Loop
+from harness.run.scores import monitored
+from harness.training import admission, build, evaluate, parents, schedules, splits, step, strategies, tasks
+from harness.training.schedules import Plan
+
+FOREVER = float("inf")
+
+
+def train(
+    config: Config,
+    folder: RunFolder,
+    pulse: Pulse,
+    ranks: Ranks,
+    after_step: Callable[["Trainer"], object] | None = None,
+) -> None:
+    """Make one attempt at the run in a folder that is locked."""
+    device = admission.device_for(config, ranks, pulse)
+    devices.keep_freed_memory()
+    with devices.numerics(config.trainer.deterministic, admission.threads_for(config, folder, ranks)):
+        with pulse.patient():
+            attempt = Attempt(admission.terms(config, folder, pulse, ranks))
+        attempt.stop_at = config.trainer.stop_at
+        try:
+            with pulse.patient():
+                trainer = Trainer(config, attempt, device)
+            if after_step:
+                attempt.after_step = functools.partial(after_step, trainer)
+            trainer.run()
+        except BaseException as error:
+            attempt.close(error)
+            raise
+        attempt.close(None)
+
+
+class Trainer:
+    def __init__(self, config: Config, attempt: Attempt, device: torch.device) -> None:
+        self.config, self.attempt, self.device = config, attempt, device
+        self.ranks, self.pulse = attempt.terms.ranks, attempt.terms.pulse
+        parent = None if attempt.restored else parents.open_parent(config)
+        start = parent.step if parent else attempt.step
+        console.say(f"Run {attempt.terms.folder} on {device}, from step {start}")
+        with self.pulse.patient(FOREVER):  # nothing tells a download from a hang
+            self.data = splits.load(config, device)
+            self.task = build.task(config, self.data)
+            self.applied = self._model()
+        batching = Batching(len(self.data.train), config.data["batch_size"], config.data["drop_last"])
+        if parent:
+            attempt.start_from(parent.position(batching))
+        self.plan = Plan.of(config.trainer.epochs, config.trainer.max_steps, batching, attempt.origin)
+        admission.check(config, attempt, self.plan, self.data)
+        self._seen: set[tuple[float, ...]] = set()
+        self._assemble(parent)
+        attempt.begin(device, self.plan.total)
+
+    def _model(self) -> tasks.Applied:
+        model = build.model(self.config, self.data)
+        build.place(model, self.task, self.config, self.data, self.device)
+        applied = tasks.Applied(model, self.task)
+        if self.config.strategy == "fsdp":
+            strategies.shard(applied, self.device, self.ranks)
+        return applied
+
+    def _assemble(self, parent: parents.Parent | None) -> None:
+        """Build each part only once the part that it rests on is restored."""
+        config, model, device = self.config, self.applied.model, self.device
+
+        def track(**objects: Any) -> None:
+            self.attempt.track(**objects)
+            if parent:
+                parent.hand_down(self.attempt.state, *objects)
+
+        track(model=model)
+        self.ema = self._model() if config.trainer.ema else None
+        if self.ema:
+            track(ema=self.ema.model.requires_grad_(False))
+        if isinstance(self.task, torch.nn.Module):
+            self.task.to(device)
+        if hasattr(self.task, "state_dict"):
+            track(task=self.task)
+
+        objectives, self.schedulers = [], []
+        for name, module in tasks.objectives_of(self.task, model).items():
+            suffix = "" if name is None else f"_{name}"
+            optimizer = build.optimizer(config, module, device)
+            track(**{f"optimizer{suffix}": optimizer})
+            if not self.attempt.restored:
+                build.start_momentum(optimizer)
+            if config.ipex:  # it may copy the optimizer, so the scheduler comes after it
+                optimizer = devices.ipex_optimize(module, optimizer)
+                self.attempt.state.objects[f"optimizer{suffix}"] = optimizer
+            if scheduler := schedules.build(config, optimizer, self.plan):
+                track(**{f"scheduler{suffix}": scheduler})
+                if parent and not parent.keeps_schedule:
+                    for done in range(1, self.attempt.step + 1):
+                        schedules.tick(config, [scheduler], self.plan, done)
+                self.schedulers.append(scheduler)
+            objectives.append(step.Objective(name, optimizer))
+        self.plateau: dict[str, Any] = {"total": torch.zeros((), device=device), "steps": 0}
+        if kind_of(config.scheduler) == "plateau":
+            track(plateau=self.plateau)
+        scaler = torch.amp.GradScaler(device.type) if config.precision == "fp16" else None
+        if scaler:
+            track(scaler=scaler)
+        if parent:
+            self.attempt.notes["parent"] = parent.report()
+
+        forward: Any = strategies.replicate(self.applied) if config.strategy == "ddp" else self.applied
+        if config.trainer.compile:
+            forward = torch.compile(forward, dynamic=False)
+        self.update = step.Update(forward, model, objectives, scaler, config, device, self.ranks)
+
+    def run(self) -> None:
+        config, attempt, plan = self.config, self.attempt, self.plan
+        loop = Loop(attempt, [self.device], plan.total)
+        load = functools.partial(step.pieces, self.data.train, config, self.ranks)
+        for _ in loop.epochs(None):
+            for batch in loop.steps(plan.batching, load):
+                values = self._update(batch)
+                if self.ema:
+                    step.average(self.ema.model, self.applied.model, config.trainer.ema or 0)
+                done = attempt.step + 1
+                schedules.tick(config, self.schedulers, plan, done)
+                if done == plan.total or plan.is_tick(done, config.eval.every_steps):
+                    values.update(self._scores(last=done == plan.total))
+                if kind_of(config.scheduler) == "plateau":
+                    self._watch_plateau(done, values)
+                loop.log(values)
+        scores = attempt.scores
+        attempt.finish()
+        console.say(f"Finished at step {attempt.step}.  {scores_text(scores)}".rstrip())
+
+    def _update(self, batch: step.Pieces) -> dict[str, Any]:
+        shape = (batch[0][1], len(batch), self.plan.is_tick(self.attempt.step + 1, None))
+        if shape in self._seen:
+            return self.update(batch)
+        self._seen.add(shape)  # kernels are chosen, or compiled, for the first batch of each shape
+        try:
+            with self.pulse.patient(FOREVER) if self.config.trainer.compile else self.pulse.patient():
+                return self.update(batch)
+        except (ValueError, RuntimeError) as problem:
+            if remedy := admission.remedy(str(problem)):
+                raise InputError(remedy) from None
+            raise
+
+    def _score(self, split: str) -> dict[str, float]:
+        scores, data = {}, self.data.named[split]
+        for prefix, applied in {split: self.applied, f"{split}_ema": self.ema}.items():
+            if applied:
+                found = evaluate.score(applied, data, self.config, self.device, self.ranks, self.pulse)
+                scores.update({f"{prefix}/{key}": value for key, value in found.items()})
+        return scores
+
+    def _scores(self, last: bool) -> dict[str, float]:
+        """Validation scores. The test split is scored at the end, or throughout if there is no other."""
+        named = self.data.named
+        scores = self._score("val") if "val" in named else {}
+        if "test" in named and self.config.eval.test and (last or "val" not in named):
+            scores.update(self._score("test"))
+        if self.config.eval.monitor:
+            _require("eval.monitor", monitored(self.config.eval.monitor), scores)
+        return scores
+
+    def _watch_plateau(self, done: int, values: dict[str, Any]) -> None:
+        key, plateau = schedules.plateau_monitor(self.config), self.plateau
+        if key.startswith("train/"):
+            total = plateau["total"] + _require("scheduler.monitor", key, values)
+            plateau.update(total=total, steps=plateau["steps"] + 1)
+        if not self.plan.is_tick(done, self.config.scheduler["every_steps"]):
+            return
+        if key.startswith("train/"):
+            measured = float(plateau["total"]) / plateau["steps"]
+            plateau.update(total=torch.zeros_like(plateau["total"]), steps=0)
+        else:
+            measured = _require("scheduler.monitor", key, values if key in values else self._score("val"))
+        for scheduler in self.schedulers:
+            scheduler.step(measured)
+
+
+def _require(setting: str, key: str, values: dict[str, Any]) -> Any:
+    if key not in values:
+        known = [name for name in values if not name.startswith("test")]
+        raise InputError(f"{setting}={key} is not among the scores. Choose from: {', '.join(known)}.")
+    return values[key]
