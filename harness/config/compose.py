@@ -1,5 +1,6 @@
 """Hydra's composition, with two additions: groups that swap cleanly, and a saved run as the base."""
 
+import codecs
 import contextlib
 import os
 import re
@@ -19,6 +20,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.plugins.config_source import ConfigSource
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
@@ -56,11 +58,18 @@ def parse(overrides: Sequence[str]) -> list[Override]:
 
 class _Repository(ConfigRepository):
     def load_config(self, config_path: str) -> Any:
-        for source in self.sources:
-            path = Path(source.path, config_path.removesuffix(".yaml") + ".yaml")
-            if source.scheme() == "file" and path.is_file() and Path(source.path) != CONF:
-                saved.checked(path)
-        return super().load_config(config_path)
+        name = config_path.removesuffix(".yaml") + ".yaml"
+        paths = (Path(source.path, name) for source in self.sources if source.scheme() == "file")
+        path = next((path for path in paths if path.is_file()), None)
+        if path is None or path.is_relative_to(CONF):
+            return super().load_config(config_path)
+        content = saved.checked(path)
+        if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise InputError(f"{path} is in UTF-16, which Hydra cannot read. Save it as UTF-8.")
+        loaded = super().load_config(config_path)
+        if loaded and content.startswith(codecs.BOM_UTF8):  # which hides `# @package` from Hydra
+            loaded.header = ConfigSource._get_header_dict(content.decode("utf-8-sig"))
+        return loaded
 
 
 class _Loader(ConfigLoaderImpl):

@@ -13,6 +13,8 @@ MAX_BYTES = 1 << 20
 MAX_VALUES = 20_000
 MAX_DEPTH = 32
 
+_TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
+
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
     pass
@@ -36,7 +38,8 @@ def checked(path: Path) -> bytes:
         content = files.read_limited(path, MAX_BYTES)
         _measure(content)
     except (OSError, ValueError, yaml.YAMLError) as problem:
-        raise InputError(f"Cannot read {path}: {problem}\nCorrect the file, or restore a copy.") from None
+        reason = _TOO_DEEP if "maximum nesting depth" in str(problem) else problem  # libyaml looks ahead
+        raise InputError(f"Cannot read {path}: {reason}\nCorrect the file, or restore a copy.") from None
     return content
 
 
@@ -57,7 +60,7 @@ def _measure(content: bytes) -> None:
             size, height = anchors.get(event.anchor, (1, 0))
         values, deepest = values + size, max(deepest, len(opened) + height)
         if deepest > MAX_DEPTH:
-            raise ValueError(f"it is nested deeper than the limit of {MAX_DEPTH} levels")
+            raise ValueError(_TOO_DEEP)
         if values > MAX_VALUES:
             raise ValueError(f"it holds more than the limit of {MAX_VALUES:,} values")
 

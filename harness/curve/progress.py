@@ -64,7 +64,7 @@ def _start_bar(step: int, total: int | None) -> Any:
         redirect_stderr=sys.stderr.isatty(),
         expand=True,
     )
-    bar.add_task("", completed=step, total=total)
+    bar.add_task("starting", completed=step, total=total)
     bar.start()
     bar.console.show_cursor()  # a killed process could not bring it back
     return bar

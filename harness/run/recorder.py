@@ -42,10 +42,11 @@ class Recorder:
         self._waiting: list[tuple[float, Row]] = []  # rows whose values may still be on the device
         self._unviewed: list[tuple[float, Row]] = []
         self.last: Row = {}
-        self._made = self._fetched = self._measured = time.monotonic()
+        self._added = self._made = self._fetched = self._measured = time.monotonic()
         self._viewed = -math.inf
         self._clock = time.time() - self._made
-        self._samples, self._speed = 0, 0.0
+        self._tallies = [0.0, 0.0], [0.0, 0.0]  # samples and seconds, of steps without scores and with
+        self._speed = 0.0
         self._warned = False
 
     def add(
@@ -54,7 +55,10 @@ class Recorder:
         """Take a finished step's values. A tensor among them is read later, together with others."""
         now = time.monotonic()
         row = {"step": step, "epoch": epoch, "attempt": self._attempt, **values}
-        self._samples += samples
+        tally = self._tallies[bool(scores)]
+        tally[0] += samples
+        tally[1] += now - self._added
+        self._added = now
         if last or now - self._measured >= SPEED_SECONDS:
             self._measure(now)
         if self.extra:
@@ -70,10 +74,17 @@ class Recorder:
                 self._view(last)
 
     def _measure(self, now: float) -> None:
-        self.extra["perf/samples_per_second"] = self._speed = self._samples / max(now - self._measured, 1e-9)
+        self.extra["perf/samples_per_second"] = self._speed = self._current_speed()
         if (peak := devices.peak_memory(self._device)) is not None:
             self.extra["perf/peak_memory_mib"] = peak / 2**20
-        self._samples, self._measured = 0, now
+        self._tallies, self._measured = ([0.0, 0.0], [0.0, 0.0]), now
+
+    def _current_speed(self) -> float:
+        """Steps that were followed by an evaluation count only if there has been no other kind."""
+        if not self._tallies[0][0] and self._speed:
+            return self._speed
+        samples, seconds = self._tallies[0] if self._tallies[0][0] else self._tallies[1]
+        return samples / max(seconds, 1e-9)
 
     def _write(self, on_device: bool = True) -> None:
         waiting, self._waiting = self._waiting, []
@@ -96,13 +107,12 @@ class Recorder:
     def _view(self, last: bool = False) -> None:
         if not self._unviewed:
             return
-        self._viewed = now = time.monotonic()
+        self._viewed = time.monotonic()
         rows, self._unviewed = self._unviewed, []
         if self.dashboard:
             self.dashboard.board.rows(rows)
         if self.progress:
-            speed = self._speed or self._samples / max(now - self._measured, 1e-9)
-            self.progress.show(rows[-1][1], speed, last)
+            self.progress.show(rows[-1][1], self._speed or self._current_speed(), last)
 
     def end_epoch(self, epoch: int) -> None:
         self._write()

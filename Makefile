@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := -m pytest --numprocesses 2
+
+.PHONY: train test test-slow test-ipex lint
+
+train: .venv/installed
+	$(BIN)/python -m harness train $(ARGS)
+
+test: .venv/installed
+	$(BIN)/python $(PYTEST) -m "not slow"
+
+# torchrun, the sweep plugins, real images, random kills and installing from a wheel
+test-slow: .venv/installed
+	$(BIN)/python $(PYTEST) -m slow
+
+# The resume tests again, on torch 2.8 with Intel's extension
+test-ipex: .venv/installed .venv-ipex/installed
+	HARNESS_OTHER_PYTHON="$(CURDIR)/$(BIN)/python" .venv-ipex/bin/python $(PYTEST) -m "not slow" \
+		tests/test_devices.py tests/test_exact_resume.py tests/test_checkpoints.py tests/test_compatibility.py
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/installed: EXTRAS = dev,sweeps
+.venv-ipex/installed: EXTRAS = dev,ipex
+%/installed: pyproject.toml
+	$(PYTHON) -m venv $*
+	$*/bin/python -m pip install --editable ".[$(EXTRAS)]"
+	touch $@

@@ -1,0 +1,121 @@
+"""Saving and restoring ResNet-50 with its momentum: checkpoints.py DEVICE REPEATS. speed.py runs it."""
+
+import logging
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import nn
+
+from harness import console, devices
+from harness.config.schema import CheckpointConfig, LogConfig
+from harness.folder import RunFolder
+from harness.models.resnet import resnet50
+from harness.run.attempt import Attempt
+from harness.run.terms import Terms
+
+from timing import interleaved, seconds, show
+
+STEPS_AFTER = 4
+
+
+def trained(model, inputs):
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9, fused=True)
+
+    def step():
+        optimizer.zero_grad()
+        model(inputs).square().mean().backward()
+        optimizer.step()
+        devices.synchronize(inputs.device)
+
+    step()
+    return optimizer, step
+
+
+def attempt_in(path, **objects):
+    (folder := RunFolder(Path(path))).path.mkdir(exist_ok=True)
+    rules, log = CheckpointConfig(1, None, 2, None, 0), LogConfig(False, False)
+    (attempt := Attempt(Terms(folder, {}, 0, rules, log, None, None, ""))).track(**objects)
+    return attempt
+
+
+def save(attempt):
+    attempt.step += 1
+    attempt.between_steps()
+    return attempt.settle
+
+
+def restore(path, **objects):
+    attempt = attempt_in(path, **objects)
+    assert attempt.restored and not attempt.state.differences(attempt.restored)
+
+
+def saving(device, repeats):
+    model = resnet50(3, 10, "imagenet").to(device, memory_format=torch.channels_last)
+    optimizer, step = trained(model, torch.randn(32, 3, 32, 32, device=device))
+    (attempt := attempt_in("resnet", model=model, optimizer=optimizer)).begin(device)
+    cached = dcp.FileSystemWriter("cached", cache_staged_state_dict=True)
+
+    def state():
+        return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+
+    savers = {  # each starts a save, and returns a function that waits for it
+        "harness": lambda: save(attempt),
+        "torch.save": lambda: torch.save(state(), "state.pt") or (lambda: None),
+        "dcp.async_save": lambda: dcp.async_save(state(), checkpoint_id="dcp").result,
+        "dcp.async_save, cached buffers": lambda: dcp.async_save(state(), storage_writer=cached).result,
+    }
+
+    def measure(start):
+        usual = seconds(lambda: [step() for _ in range(STEPS_AFTER)])
+        began = time.perf_counter()
+        wait = start()
+        stall = time.perf_counter() - began
+        for _ in range(STEPS_AFTER):
+            step()
+        whole = time.perf_counter() - began - usual
+        wait()
+        return 1e3 * stall, 1e3 * whole, whole / (usual / STEPS_AFTER)
+
+    results = interleaved({name: lambda start=start: measure(start) for name, start in savers.items()}, 2 * repeats + 1)
+    titles = ("Loop stall for a ResNet-50 checkpoint, ms", "Its whole cost, ms", "In lost steps of 32 images at 32 px")
+    for index, title in enumerate(titles):
+        show(title, {name: [one[index] for one in values[1:]] for name, values in results.items()}, "torch.save")
+
+    def load():
+        content = torch.load("state.pt")
+        model.load_state_dict(content["model"]), optimizer.load_state_dict(content["optimizer"])
+
+    attempt.close(None)
+    loaders = {
+        "harness, with every check": lambda: restore("resnet", model=model, optimizer=optimizer),
+        "torch.load": load,
+    }
+    results = interleaved({name: lambda one=one: 1e3 * seconds(one) for name, one in loaders.items()}, 2 * repeats)
+    show("Restoring it, ms", results, "torch.load")
+
+
+def growing(device, repeats):
+    times, memory = {}, {}
+    for layers in (6, 60):
+        model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(layers))).to(device)
+        optimizer, _ = trained(model, torch.randn(2, 1024, device=device))
+        name, before = f"{8 * layers} MiB", psutil.Process().memory_info().rss
+        (attempt := attempt_in(name, model=model, optimizer=optimizer)).begin(device)
+        times[name] = [1e3 * seconds(lambda a=attempt: save(a)()) for _ in range(repeats)]
+        memory[name] = [(psutil.Process().memory_info().rss - before) / 2**20]
+        attempt.close(None)
+    show("A whole save of ten times the state, ms", times, "48 MiB")
+    show("The memory that saving adds, MiB", memory, "48 MiB")
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    with console.showing(logging.ERROR):
+        growing(torch.device(sys.argv[1]), int(sys.argv[2]))
+        devices.keep_freed_memory()  # as in training, and for every contender
+        saving(torch.device(sys.argv[1]), int(sys.argv[2]))

@@ -1,0 +1,116 @@
+"""Faults that are planted in a command's process before it starts."""
+
+import errno
+import itertools
+import os
+import resource
+import shutil
+from pathlib import Path
+
+import safetensors.torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+import mine
+
+
+def _before_update(action):
+    """Call `action(count, optimizer)` before each update, counted from the start of the attempt."""
+    counter = itertools.count(1)
+
+    def hook(optimizer, *_):
+        action(next(counter), optimizer)
+
+    register_optimizer_step_pre_hook(hook)
+
+
+def segfault_every(steps):
+    _before_update(lambda count, _: count == int(steps) and mine.FAULTS["segfault"]())
+
+
+def tamper(what):
+    """Spoil the state after it was restored and verified, where only the repeated steps can show it."""
+
+    def spoil(count, optimizer):
+        for group in optimizer.param_groups if count == 1 else ():
+            if what == "rate":
+                group["lr"] = group["initial_lr"]
+            for parameter in group["params"]:
+                if what == "weights":
+                    parameter.data.normal_(0, 0.5)
+                if what == "momentum":
+                    optimizer.state[parameter]["momentum_buffer"].zero_()
+
+    _before_update(spoil)
+
+
+def shift_data_order():
+    import numpy as np
+
+    from harness.data.order import Batching
+
+    order = Batching.order
+    Batching.order = lambda *arguments: np.roll(order(*arguments), 1)
+
+
+def skip_loading(kind):
+    from harness.checkpoint.state import State
+
+    restore = State.restore
+    State.restore = lambda self, name, saved: self.kinds[name] == kind or restore(self, name, saved)
+
+
+def limit_file_size(size):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (int(size), int(size)))
+
+
+def full_disk_for(*steps):
+    save = safetensors.torch.save_file
+
+    def save_file(tensors, path):
+        if Path(path).parent.name in [f".step-{int(step):08}.partial" for step in steps]:
+            Path(path).write_bytes(b"half")
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        save(tensors, path)
+
+    safetensors.torch.save_file = save_file
+
+
+def interrupt_file_operation(number, how):
+    """Die, or fail, at the Nth file operation that belongs to the save of step 10 and its pruning."""
+    counter, saving = itertools.count(1), []
+
+    def wrap(owner, name):
+        original = getattr(owner, name)
+
+        def operation(*arguments, **options):
+            text = " ".join(str(one) for one in arguments if isinstance(one, str | Path))
+            if ".step-00000010.partial" in text:
+                saving.append(True)
+            if ".step-00000015.partial" in text:
+                saving.clear()
+            if saving and next(counter) == int(number):
+                Path("interrupted").write_text(name)
+                if name in ("save_file", "write_bytes"):
+                    original(*arguments, **options)
+                    os.truncate(text, 40)
+                if how == "kill":
+                    mine.FAULTS["kill"]()
+                raise OSError(errno.EIO, os.strerror(errno.EIO))
+            return original(*arguments, **options)
+
+        setattr(owner, name, operation)
+
+    for name in ("mkdir", "fsync", "replace", "unlink", "rmdir"):
+        wrap(os, name)
+    wrap(shutil, "copymode")
+    wrap(Path, "write_bytes")
+    wrap(safetensors.torch, "save_file")
+
+
+def rearm_in_job(fault, number):
+    """Let a fault that is marked as seen strike in a sweep's Nth job."""
+    _before_update(
+        lambda count, _: (
+            count == 1 and len(list(Path().glob("runs/tiny/*"))) == number and Path(f"seen-{fault}").unlink()
+        )
+    )

@@ -1,0 +1,189 @@
+"""A user's own code. It draws from every global generator, and can be told to go wrong."""
+
+import ctypes
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+def first_time(name):
+    try:
+        Path(f"seen-{name}").touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def _raise(error):
+    raise error
+
+
+def _wait():
+    Path("waiting").write_text(str(os.getpid()))
+    while not Path("go").exists():
+        time.sleep(0.01)
+
+
+FAULTS = {
+    "segfault": lambda: ctypes.string_at(0),
+    "abort": os.abort,
+    "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
+    "exit": lambda: os._exit(3),
+    "hang": lambda: time.sleep(600),
+    "wait": _wait,
+    "lost": lambda: _raise(RuntimeError("Native API failed. Native API returns: -1 (CL_DEVICE_NOT_FOUND)")),
+    "bug": lambda: _raise(ZeroDivisionError("a bug of my own")),
+    "breakpoint": lambda: breakpoint(),
+}
+
+
+def strike(step):
+    """FAULTS=segfault@7,hang@12 goes wrong once in each of those steps. With a `!`, every time."""
+    for fault in filter(None, os.environ.get("FAULTS", "").split(",")):
+        kind, at = fault.rstrip("!").split("@")
+        mine = os.environ.get("RANK") == os.environ.get("FAULTY_RANK")
+        if int(at) == step and mine and (fault.endswith("!") or first_time(fault)):
+            FAULTS[kind]()
+
+
+class Net(nn.Module):
+    def __init__(self, classes=4, dropout=0.2, norm=True):
+        super().__init__()
+        normalise = nn.BatchNorm2d(6) if norm else nn.Identity()
+        self.body = nn.Sequential(nn.Conv2d(3, 6, 3), normalise, nn.ReLU(), nn.Conv2d(6, 5, 3), nn.Flatten())
+        self.head = nn.Linear(80, classes)
+        self.dropout = dropout
+        self.register_buffer("calls", torch.zeros((), dtype=torch.long))
+
+    def forward(self, x):
+        if self.training:
+            self.calls += 1
+            if "FAULTS" in os.environ:
+                strike(int(self.calls))
+            limit, device = int(os.environ.get("FITS", len(x))), os.environ.get("FITS_ON", x.device.type)
+            if len(x) > limit and x.device.type == device and self.calls > 7:
+                raise torch.OutOfMemoryError("Tried to allocate 2.00 GiB")
+            if os.environ.get("LOST_ON") == x.device.type and self.calls > 7:
+                FAULTS["lost"]()
+            if self.dropout:
+                x = x * (1 + (np.random.rand() + random.random()) / 100)
+        return self.head(F.dropout(self.body(x), self.dropout, self.training))
+
+
+class Samples(torch.utils.data.Dataset):
+    def __init__(self, count, noise=0.1, root=None):
+        if root:
+            count = len(Path(root).read_text())
+        draw = torch.Generator().manual_seed(count)
+        self.labels = torch.arange(count) % 4
+        self.images = torch.randn(count, 3, 8, 8, generator=draw) + self.labels.view(-1, 1, 1, 1) / 2
+        self.noise = noise
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        image = self.images[index].flip(2) if random.random() < 0.5 else self.images[index]
+        return image + self.noise * (torch.randn(3, 8, 8) + float(np.random.rand())), self.labels[index]
+
+
+class Indexed(Samples):
+    def __getitem__(self, index):
+        image, label = super().__getitem__(index)
+        return {"image": image, "label": label, "index": index}
+
+
+class SlowToBuild(Samples):
+    def __init__(self, count):
+        time.sleep(2.5)
+        super().__init__(count)
+
+
+class DiesInWorker(Samples):
+    def __getitem__(self, index):
+        if index == 11 and first_time("worker"):
+            FAULTS["kill"]()
+        return super().__getitem__(index)
+
+
+class Unseeded(Samples):
+    def __getitem__(self, index):
+        image, label = super().__getitem__(index)
+        return image + np.random.default_rng().random(), label
+
+
+class Counting(Net):
+    """Keeps a counter outside its state_dict."""
+
+    seen = 0
+
+    def forward(self, x):
+        self.seen += self.training
+        return super().forward(x * (1 + self.seen / 10))
+
+
+class Viewing(Net):
+    def forward(self, x):
+        return self.head(self.body[:4](x).view(len(x), -1))
+
+
+class Lazy(Net):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.LazyLinear(4)
+
+
+class Masked(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mask", torch.full((2,), -torch.inf))
+
+
+class Diverging(Net):
+    def __init__(self, where):
+        super().__init__()
+        self.where, self.spare = where, nn.Parameter(torch.zeros(2))
+
+    def forward(self, x):
+        logits = super().forward(x)
+        if self.calls == 13 and self.where == "weight":
+            self.spare.data.fill_(torch.nan)
+        return logits * torch.nan if self.calls == 13 and self.where == "loss" else logits
+
+
+class OfDicts:
+    """A task for dict batches. Its `order` depends on which samples make the batch, and on nothing else."""
+
+    def loss(self, model, batch, objective):
+        return {"loss": F.cross_entropy(model(batch["image"]), batch["label"]), "order": batch["index"].float().mean()}
+
+    def evaluate(self, model, batch):
+        if os.environ.get("SLOW_EVALUATION") and first_time("evaluation"):
+            time.sleep(2.5)
+        right = model(batch["image"]).argmax(1) == batch["label"]
+        return {"accuracy": right, "index": batch["index"]}
+
+
+def without_decay_on_biases(model, lr):
+    weights = [one for one in model.parameters() if one.dim() > 1]
+    others = [one for one in model.parameters() if one.dim() <= 1]
+    return torch.optim.AdamW([{"params": weights}, {"params": others, "weight_decay": 0.0}], lr)
+
+
+class Fixed(Samples):
+    def __getitem__(self, index):
+        return self.images[index], self.labels[index]
+
+
+class Loud(Net):
+    """Its gradients overflow fp16 at the scaler's first scale."""
+
+    def forward(self, x):
+        return super().forward(x) * 30

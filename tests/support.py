@@ -1,0 +1,213 @@
+"""Running commands as real processes, and reading what they leave without the harness's help."""
+
+import contextlib
+import importlib
+import json
+import multiprocessing
+import os
+import runpy
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+ROOT = Path(__file__).parents[1]
+PROJECT = ROOT / "tests" / "project"
+TINY = ("--config-dir", str(PROJECT / "conf"), "experiment=tiny")
+DICTS = (
+    *("task=custom", "task._target_=mine.OfDicts"),
+    *("data.train._target_=mine.Indexed", "data.val._target_=mine.Indexed"),
+)
+
+# Each command is forked from a process that has imported torch, which saves seconds a test.
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(["torch._dynamo", "torch._inductor.config", "harness.launch.sweep", "support"])
+
+
+def _become(words, folder, environment, plant, paths):
+    os.setsid()
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    multiprocessing.set_start_method("fork", force=True)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for descriptor, path in enumerate(paths, 1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
+    sys.stdout.reconfigure(line_buffering=True)
+    for name, *arguments in plant:
+        module, function = name.split(".")
+        getattr(importlib.import_module(module), function)(*arguments)
+    if words[0].endswith(".py"):
+        sys.argv = list(words)
+        runpy.run_path(words[0], run_name="__main__")
+    else:
+        sys.argv = ["harness", *words]
+        runpy.run_module("harness", run_name="__main__")
+
+
+class Command:
+    """`python -m harness WORDS`, or a script. `plant` lists (module.function, *arguments) to call first."""
+
+    def __init__(self, *words, plant=(), **environment):
+        self._files = [tempfile.NamedTemporaryFile() for _ in range(2)]  # noqa: SIM115
+        arguments = ([str(word) for word in words], os.getcwd(), {**os.environ, **environment}, plant)
+        self._process = _processes.Process(target=_become, args=(*arguments, [file.name for file in self._files]))
+        self._process.start()
+        self.pid = self._process.pid
+        started.append(self)
+
+    @property
+    def stdout(self):
+        return Path(self._files[0].name).read_text()
+
+    @property
+    def text(self):
+        return self.stdout + Path(self._files[1].name).read_text()
+
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
+    def wait(self):
+        self._process.join(240)
+        return self._process.exitcode
+
+    def ends(self, status=0):
+        assert self.wait() == status, self.text
+        return self
+
+    def end_group(self):
+        if self._process.is_alive():
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.pid, signal.SIGKILL)
+
+
+started = []
+
+
+def harness(*words, status=0, **options):
+    return Command(*words, **options).ends(status)
+
+
+def tiny(folder, *overrides, **options):
+    return harness("train", *TINY, f"run.dir={folder}", "resume=auto", *overrides, **options)
+
+
+def refused(*words, **options):
+    text = harness(*words, status=2, **options).text
+    assert "Traceback" not in text
+    return text
+
+
+def python(*words, status=0, executable=sys.executable, **environment):
+    """A new interpreter. Gives what it printed."""
+    done = subprocess.run(
+        [executable, *map(str, words)],
+        env={**os.environ, **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=400,
+    )
+    assert done.returncode == status, done.stdout
+    return done.stdout
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.01)
+    return result
+
+
+def waiting_process():
+    """The id of the process that has reached a `wait` fault."""
+    return int(wait_until(lambda: Path("waiting").exists() and Path("waiting").read_text()))
+
+
+def is_gone(pid):
+    try:
+        return "\nState:\tZ" in Path(f"/proc/{pid}/status").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+
+
+def rows(run):
+    path = Path(run, "metrics.jsonl")
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def column(run, key="train/loss"):
+    return [row[key] for row in rows(run) if key in row]
+
+
+def checkpoints(run):
+    return sorted(Path(run, "checkpoints").glob("step-*"))
+
+
+def kept(run):
+    return [int(path.name[5:]) for path in checkpoints(run)]
+
+
+def manifest(run):
+    return json.loads((checkpoints(run)[-1] / "manifest.json").read_text())
+
+
+def tensors(run):
+    return safetensors.torch.load((checkpoints(run)[-1] / "state.safetensors").read_bytes())
+
+
+def status(run):
+    return harness("status", run, "--json").json
+
+
+def seams(run):
+    return [attempt["seam"] for attempt in status(run)["attempts"][1:]]
+
+
+def only_run():
+    (found,) = Path("runs").glob("*/*")
+    return found
+
+
+def contents(folder):
+    """Every file that is a record of the run, with its bytes."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != "train.log")
+    return {path: path.read_bytes() for path in files}
+
+
+def flip_bit(path, position, bit=0):
+    content = bytearray(path.read_bytes())
+    content[position] ^= 1 << bit
+    path.write_bytes(content)
+
+
+def assert_equal_tensors(first, second):
+    assert first.keys() == second.keys()
+    for name in first:
+        assert first[name].dtype == second[name].dtype and torch.equal(first[name].cpu(), second[name].cpu()), name
+
+
+def assert_same(run, other):
+    """Equal bits in every logged training value, every tensor and all other state."""
+    curves = [
+        [{k: v for k, v in row.items() if k.startswith(("train/", "step", "epoch"))} for row in rows(one)]
+        for one in (run, other)
+    ]
+    assert curves[0] and curves[0] == curves[1]
+    ends = manifest(run), manifest(other)
+    for part in ("step", "epoch", "offset", "state", "tensors"):
+        assert ends[0][part] == ends[1][part], part
+    files = [[path.read_bytes() for path in sorted(checkpoints(one)[-1].glob("*.safetensors"))] for one in (run, other)]
+    assert len(files[0]) > 1 or files[0] == files[1]  # the headers of FSDP's shards come in any order
+
+
+def needs(variable, what):
+    return pytest.mark.skipif(not os.environ.get(variable), reason=f"set {variable} to {what}")

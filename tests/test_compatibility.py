@@ -1,0 +1,53 @@
+"""What a release promises to the next: its run folders, commands, flags, keys and API."""
+
+import argparse
+import importlib
+import inspect
+import shutil
+from pathlib import Path
+
+import harness as package
+from harness.cli import COMMANDS
+from harness.config import saved, schema
+from harness.config.settings import CONF, class_of, flatten
+from support import column, harness, kept, rows, status
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def test_a_format_1_run_opens_whole_and_resumes():
+    shutil.copytree(FIXTURES / "format-1", "run")
+    before = column("run")
+    assert (status("run")["state"], status("run")["step"], kept("run")) == ("crashed", 14, [10])
+    harness("check", "run"), harness("report", "run"), harness("export", "run", "-o", "weights.pt")
+    harness("train", "resume=run")
+    assert [row["step"] for row in rows("run")] == list(range(1, 21)) and column("run")[:10] == before[:10]
+    assert status("run")["attempts"][-1]["seam"] in ("exact", "close")
+    assert all(abs(new - old) < 1e-4 for new, old in zip(column("run"), before, strict=False))  # on any machine
+    harness("check", "run")
+
+
+def public_names():
+    for name in COMMANDS:
+        importlib.import_module(f"harness.cli.{name}").add_arguments(parser := argparse.ArgumentParser(add_help=False))
+        yield f"command {name}"
+        yield from (f"flag {name} {flag}" for action in parser._actions for flag in action.option_strings)
+    top = flatten({k: v for k, v in saved.read(CONF / "config.yaml").items() if k not in ("defaults", "hydra")})
+    yield from (f"key {key} {class_of(key)}" for key in top)
+    yield from (f"option experiment={path.stem}" for path in (CONF / "experiment").glob("*.yaml"))
+    for group, kinds in schema.GROUPS.items():
+        for kind in kinds:
+            keys = [key for key in flatten(saved.read(CONF / group / f"{kind}.yaml")) if key != "_kind_"]
+            yield f"option {group}={kind}"
+            yield from (f"key {group}={kind} {group}.{key} {class_of(f'{group}.{key}')}" for key in keys)
+    yield from (f"api {name}" for name in package.__all__)
+    for name, member in vars(package.Run).items():
+        if name == "__init__" or not name.startswith("_"):
+            yield f"api Run.{name}"
+            for one in list(inspect.signature(member).parameters.values())[1:] if callable(member) else ():
+                yield f"api Run.{name} {one.replace(annotation=one.empty)}"
+
+
+def test_the_public_names_are_those_on_record():
+    """A line may be added to the record. None may ever leave it."""
+    assert sorted(public_names()) == (FIXTURES / "public.txt").read_text().splitlines()

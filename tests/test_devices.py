@@ -1,0 +1,206 @@
+"""Any checkpoint resumes on any device and precision."""
+
+import importlib.metadata
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils import backend_registration
+
+from harness import devices
+
+from support import (
+    TINY,
+    assert_same,
+    column,
+    harness,
+    kept,
+    manifest,
+    needs,
+    python,
+    refused,
+    rows,
+    seams,
+    status,
+    tiny,
+)
+
+SIM = [("sim_device.install",)]
+PRESENT = {
+    "sim": hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
+    "cuda": torch.cuda.is_available(),
+    "xpu": torch.xpu.is_available(),
+    "mps": torch.mps.is_available(),
+}
+needs_sim = pytest.mark.skipif(not PRESENT["sim"], reason="this torch cannot define a device in Python")
+needs_ipex = pytest.mark.skipif(devices.why_no_ipex(devices.CPU) is not None, reason="run by `make test-ipex`")
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=pytest.mark.skipif(not there, reason=f"no {name} here"))
+        for name, there in PRESENT.items()
+    ]
+)
+def device(request):
+    return request.param
+
+
+def on(device, folder, *overrides, **options):
+    return tiny(folder, f"device={device}", *overrides, plant=SIM * (device == "sim"), **options)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam", "adamw"])
+def test_a_run_goes_to_a_device_and_back_with_all_its_state(device, optimizer, straight):
+    recipe = (f"optimizer={optimizer}", "trainer.ema=0.9", "+model.dropout=0")
+    on("cpu", "run", *recipe, FAULTS="bug@7", status=1)
+    assert "Numerics changed" in on(device, "run", *recipe, "trainer.stop_at=12").text
+    on("cpu", "run", *recipe)
+    assert [attempt["device"] for attempt in status("run")["attempts"]] == ["cpu", f"{device}:0", "cpu"]
+    assert seams("run") == ["close", "restored"]
+    assert column("run") == pytest.approx(column(straight(*recipe)), rel=0.02)  # the numerics changed
+
+
+def test_a_run_on_a_device_resumes_there_bit_for_bit(device):
+    on(device, "straight", "optimizer=adam")
+    on(device, "run", "optimizer=adam", "trainer.stop_at=9")
+    on(device, "run", "optimizer=adam", FAULTS="kill@18")
+    assert_same("run", "straight")
+
+
+@pytest.mark.parametrize("fault", ["FITS_ON", "LOST_ON"])
+def test_a_device_that_is_full_or_lost_falls_back(device, fault):
+    options = ("recovery.fallback_device=cpu", "recovery.max_micro_batches=2", "+model.norm=false")
+    text = on(device, "run", *options, **{fault: device}, **({"FITS": "1"} if fault == "FITS_ON" else {})).text
+    last = status("run")["attempts"][-1]
+    assert "Going on with device=cpu" in text and f"device {device} -> cpu" in last["changed"]
+    assert last["state"] == "finished" and len(rows("run")) == 21
+
+
+def test_both_optimizers_of_a_gan_change_device(device):
+    gan = ("train", "experiment=gan", "trainer.epochs=1", "run.dir=run", "resume=auto")
+    harness(*gan, "device=cpu", "trainer.stop_at=5")
+    harness(*gan, f"device={device}", "trainer.stop_at=10", plant=SIM * (device == "sim"))
+    harness(*gan, "device=cpu")
+    assert seams("run") == ["restored"] * 2 and kept("run")[-1] == 16
+
+
+def test_images_are_augmented_on_the_device_as_on_the_cpu(device):
+    (folder := Path("data/cifar-10-batches-bin")).mkdir(parents=True)
+    for name in [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]:
+        (folder / f"{name}.bin").write_bytes(b"".join(bytes([label]) + os.urandom(3072) for label in range(4)))
+    recipe = ("train", "experiment=mlp_cifar10", "data.size=16", "data.val_fraction=0.2", "trainer.epochs=2")
+    harness(*recipe, "device=cpu", "run.dir=cpu")
+    harness(*recipe, f"device={device}", "run.dir=other", plant=SIM * (device == "sim"))
+    assert column("other") == pytest.approx(column("cpu"), rel=1e-3)
+
+
+def test_precision_may_change_and_the_scaler_comes_and_goes():
+    scaled = []
+    for step, precision in {4: "fp32", 8: "fp16", 12: "bf16", 16: "fp16", 20: "fp32"}.items():
+        tiny("run", f"precision={precision}", f"trainer.stop_at={step}")
+        scaled.append("scaler" in manifest("run")["state"])
+    assert scaled == [False, True, False, True, False] and seams("run") == ["restored"] * 4
+
+
+@needs_sim
+def test_the_naive_load_order_does_fail_on_the_simulated_device():
+    Path("naive.py").write_text("""
+import torch
+model = torch.nn.Linear(2, 2)
+optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+model(torch.ones(2)).sum().backward()
+optimizer.step(), optimizer.zero_grad()
+optimizer.load_state_dict(optimizer.state_dict())
+model.to("sim")
+model(torch.ones(2, device="sim")).sum().backward()
+print("so far so good")
+optimizer.step()
+""")
+    text = harness("naive.py", plant=SIM, status=1).text
+    assert "so far so good" in text and "found at least two devices, sim:0 and cpu" in text
+
+
+def installed(name, version, entry_points=""):
+    """The PYTHONPATH under which a distribution seems to be installed."""
+    (folder := Path(f"site/{name}-{version}.dist-info").absolute()).mkdir(parents=True)
+    (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    (folder / "entry_points.txt").write_text(entry_points)
+    return f"{folder.parent}{os.pathsep}{os.environ['PYTHONPATH']}"
+
+
+@needs_sim
+def test_an_out_of_tree_backend_is_found_by_its_entry_point():
+    path = installed("sim_backend", "1", "[torch.backends]\nsim = sim_device:install\n")
+    assert "on sim:0, from step 0" in python("-m", "harness", "train", *TINY, "device=sim", PYTHONPATH=path)
+
+
+@pytest.mark.parametrize(
+    ("error", "fault"),
+    [
+        (torch.OutOfMemoryError("x"), "out of memory"),
+        (RuntimeError("CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"), "out of memory"),
+        (RuntimeError("Native API failed. Native API returns: 40 (UR_RESULT_ERROR_OUT_OF_RESOURCES)"), "out of memory"),
+        (RuntimeError("UR_RESULT_ERROR_DEVICE_LOST"), "device lost"),
+        (torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered"), "device lost"),
+        (torch.AcceleratorError("CUDA error: device-side assert triggered"), None),
+        (RuntimeError("shapes cannot be multiplied"), None),
+    ],
+)
+def test_a_devices_faults_are_told_from_the_programs(error, fault):
+    assert devices.fault(error) == fault
+
+
+@pytest.mark.skipif(devices.ipex_version() is not None, reason="IPEX is installed")
+def test_missing_ipex_is_a_clear_error():
+    assert "intel-extension-for-pytorch is not installed" in refused("train", "ipex=true")
+
+
+def test_ipex_for_another_torch_is_refused_before_its_import_can_end_the_process():
+    path = installed("intel_extension_for_pytorch", "2.1.0")
+    Path("site/intel_extension_for_pytorch.py").write_text("import os; os._exit(127)")
+    assert "IPEX 2.1.0 needs torch 2.1" in python("-m", "harness", "train", "ipex=true", PYTHONPATH=path, status=2)
+
+
+@needs_ipex
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        (),
+        ("optimizer=adam", "trainer.ema=0.9", "trainer.clip_norm=1"),
+        ("precision=bf16",),
+        ("optimizer=adamw", "scheduler=onecycle"),
+    ],
+    ids=str,
+)
+def test_a_conv_net_under_ipex_resumes_bit_for_bit(recipe, straight):
+    tiny("run", "ipex=true", *recipe, "trainer.stop_at=7")
+    tiny("run", "ipex=true", *recipe, FAULTS="kill@18")
+    assert_same("run", straight("ipex=true", *recipe))
+    assert seams("run") == ["restored", "exact"]
+    assert column("run", "train/lr") == column(straight(*recipe), "train/lr")
+    assert column("run") == pytest.approx(column(straight(*recipe)), abs=0.1)
+
+
+@needs_ipex
+def test_ipex_really_reworks_the_model():
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3))
+    devices.ipex_optimize(model, torch.optim.SGD(model.parameters(), 0.1))
+    assert type(model[0]).__module__.startswith("intel_extension_for_pytorch")
+
+
+@needs_ipex
+@needs("HARNESS_OTHER_PYTHON", "the python of an environment with a newer torch")
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_checkpoints_pass_both_ways_between_ipex_and_a_newer_torch(optimizer, straight):
+    other, recipe = os.environ["HARNESS_OTHER_PYTHON"], (f"optimizer={optimizer}", "+model.dropout=0")
+    assert other != sys.executable
+    train = ("-m", "harness", "train", *TINY, *recipe, "run.dir=run", "resume=auto")
+    python(*train, "trainer.stop_at=6", executable=other)
+    text = tiny("run", *recipe, "ipex=true", "trainer.stop_at=13").text
+    assert f"-> {importlib.metadata.version('torch')}" in text
+    python(*train, executable=other)
+    assert seams("run") == ["restored"] * 2
+    assert column("run") == pytest.approx(column(straight(*recipe)), rel=0.02)  # the numerics changed
