@@ -2,6 +2,8 @@
 
 import datetime
 import os
+import secrets
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -82,7 +84,28 @@ def join(device_name: str, patience: float) -> Ranks:
     device = devices.resolve(device_name, local_rank)
     devices.select(device)
     timeout = datetime.timedelta(seconds=patience)
-    dist.init_process_group(devices.backend(device), timeout=timeout)
+    store, rank, size = next(dist.rendezvous("env://"))
+    fresh = dist.PrefixStore(_agree_on_name(store, rank, size), store)
+    dist.init_process_group(devices.backend(device), store=fresh, rank=rank, world_size=size, timeout=timeout)
     host_group = dist.new_group(backend="gloo", timeout=timeout)
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return Ranks(dist.get_rank(), dist.get_world_size(), local_rank, local_size, host_group)
+    return Ranks(rank, size, local_rank, local_size, host_group)
+
+
+def _agree_on_name(store: dist.Store, rank: int, size: int) -> str:
+    """A name that these ranks share, and no earlier ones did.
+
+    torchrun's store outlives a restart, with the addresses of the dead in it. Its restart count is no
+    help, since each agent has its own.
+    """
+    mine = secrets.token_hex(8)
+    if rank:
+        store.set(f"harness/hello/{rank}", mine)
+        name = store.get(f"harness/answer/{mine}").decode()
+        store.add(f"harness/heard/{name}", 1)
+        return name
+    while store.add(f"harness/heard/{mine}", 0) < size - 1:
+        for other in range(1, size):
+            store.set(f"harness/answer/{store.get(f'harness/hello/{other}').decode()}", mine)
+        time.sleep(0.02)
+    return mine

@@ -194,7 +194,7 @@ def test_the_bar_picks_up_at_the_resumed_step():
             shown += os.read(ours, 4096)
     assert process.wait() == 0
     text = re.sub(r"\x1b\[[\d;?]*\w", "", shown.decode())
-    assert re.findall(r"━ +(\d+)/21", text)[0] == "9"
+    assert re.findall(r"(\d+)/21", text)[0] == "9"
     assert re.search(r"21/21 epoch 2  loss [\d.]+  lr [\d.e-]+  [\d,.]+ samples/s", text)
 
 

@@ -25,8 +25,8 @@ from support import (
     waiting_process,
 )
 
-GRID = ("train", "optimizer.lr=0.1,0.01", "-m", "seed=0,1", *TINY)
-JOBS = {f"lr-{lr}_seed-{seed}": (f"optimizer.lr={lr}", f"seed={seed}") for lr in (0.1, 0.01) for seed in (0, 1)}
+GRID = ("train", "optimizer.lr=0.02,0.01", "-m", "seed=0,1", *TINY)
+JOBS = {f"lr-{lr}_seed-{seed}": (f"optimizer.lr={lr}", f"seed={seed}") for lr in (0.02, 0.01) for seed in (0, 1)}
 
 
 def jobs():
@@ -45,17 +45,17 @@ def test_a_sweep_that_is_killed_half_way_ends_with_the_same_weights(straight):
     waiting_process()
     os.killpg(command.pid, signal.SIGKILL)
     command.ends(-signal.SIGKILL)
-    finished = contents("runs/tiny/lr-0.1_seed-0")
+    finished = contents("runs/tiny/lr-0.02_seed-0")
     text = harness(*GRID, "resume=true").text
     assert text.count("already finished") == 2 and text.count("repeated steps identical") == 1
-    assert contents("runs/tiny/lr-0.1_seed-0") == finished
+    assert contents("runs/tiny/lr-0.02_seed-0") == finished
     assert_all_jobs_are_the_straight_runs(straight)
 
 
 def test_values_and_keys_can_be_added_to_the_grid(straight):
-    harness("train", "-m", *TINY, "optimizer.lr=0.1,0.01")
+    harness("train", "-m", *TINY, "optimizer.lr=0.02,0.01")
     assert harness(*GRID, "resume=auto").text.count("already finished") == 2
-    assert jobs() == ["lr-0.01", "lr-0.01_seed-1", "lr-0.1", "lr-0.1_seed-1"]
+    assert jobs() == ["lr-0.01", "lr-0.01_seed-1", "lr-0.02", "lr-0.02_seed-1"]
 
 
 def test_jobs_that_differ_only_in_length_or_precision_are_different_runs():
@@ -85,7 +85,7 @@ def test_ctrl_c_saves_the_running_job_and_stops_the_sweep(straight):
     os.killpg(command.pid, signal.SIGINT)
     Path("go").touch()
     assert "resume=auto" in command.ends(130).text
-    assert jobs() == ["lr-0.1_seed-0"] and kept("runs/tiny/lr-0.1_seed-0")[-1] == 9
+    assert jobs() == ["lr-0.02_seed-0"] and kept("runs/tiny/lr-0.02_seed-0")[-1] == 9
     harness(*GRID, "resume=auto")
     assert_all_jobs_are_the_straight_runs(straight)
 
@@ -116,10 +116,10 @@ def test_joblib_runs_jobs_side_by_side_and_ctrl_c_saves_them_all(monkeypatch):
     assert stopped and all(one["state"] == "stopped" and one["step"] == one["checkpoints"][-1] for one in stopped)
     python("-m", "harness", *sweep)
     share = max(1, len(os.sched_getaffinity(0)) // 2)
-    assert f'"trainer.threads": {share},' in Path("runs/tiny/lr-0.1_seed-0/attempts.jsonl").read_text()
-    harness("train", *TINY, "run.dir=straight", "optimizer.lr=0.1", "trainer.epochs=40", f"trainer.threads={share}")
+    assert f'"trainer.threads": {share},' in Path("runs/tiny/lr-0.02_seed-0/attempts.jsonl").read_text()
+    harness("train", *TINY, "run.dir=straight", "optimizer.lr=0.02", "trainer.epochs=40", f"trainer.threads={share}")
     assert jobs() == sorted(JOBS)
-    assert_same("runs/tiny/lr-0.1_seed-0", "straight")
+    assert_same("runs/tiny/lr-0.02_seed-0", "straight")
 
 
 @pytest.mark.slow

@@ -27,8 +27,9 @@ def tensorboard(fast):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
         def get(path, body=None):
+            data, headers = body and json.dumps(body).encode(), {"Content-Type": "text/plain"}
             try:
-                return json.load(opener.open(f"{url}/data/plugin/{path}", body and json.dumps(body).encode()))
+                return json.load(opener.open(urllib.request.Request(f"{url}/data/plugin/{path}", data, headers)))
             except urllib.error.HTTPError:
                 return []
 

@@ -56,10 +56,10 @@ def torchrun(ranks, *overrides, agent=(), **options):
 @pytest.mark.parametrize("ranks", [2, 3])
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_torchrun_brings_a_killed_rank_back_bit_for_bit(strategy, ranks):
-    options = (f"strategy={strategy}", *RECIPE, "resume=auto")
+    options = (f"strategy={strategy}", *RECIPE, "checkpoint.keep_best=0", "resume=auto")
     text = torchrun(ranks, *options, "run.dir=straight")
     assert text.count("from step 0") == text.count("Finished at step 21") == 1
-    torchrun(ranks, *options, agent=["--max-restarts=1"], FAULTS="kill@27", FAULTY_RANK="1")
+    torchrun(ranks, *options, agent=["--max-restarts=1"], FAULTS="kill@25", FAULTY_RANK="1")
     assert_same(only_run(), "straight")
     assert seams(only_run()) == ["exact"]
     assert column(only_run(), "val/index") == [9.0] * 3  # each of 19 samples once

@@ -49,6 +49,7 @@ class Progress:
         if self._bar:
             with contextlib.suppress(OSError):
                 self._bar.stop()
+            self._bar = None
 
 
 def _start_bar(step: int, total: int | None) -> Any:
@@ -59,6 +60,7 @@ def _start_bar(step: int, total: int | None) -> Any:
         progress.BarColumn(bar_width=None, table_column=table.Column(ratio=1)),
         progress.MofNCompleteColumn(table_column=table.Column(no_wrap=True)),
         progress.TextColumn("{task.description}", markup=False),
+        progress.TextColumn("  "),  # room for the terminal's ^C, which would otherwise start a new line
         console=rich_console.Console(soft_wrap=True),  # so that a printed command can be copied whole
         auto_refresh=False,  # its thread could hold a lock while a data worker forks
         redirect_stderr=sys.stderr.isatty(),

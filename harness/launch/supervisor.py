@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import multiprocessing.sharedctypes
+import re
 import signal
 import sys
 import time
@@ -95,6 +96,7 @@ class Supervisor:
             print(flush=True)  # past the bar that the attempt left
         when = f"after step {self._pulse.step}" if self._pulse.begun else "while starting"
         stacks = stacks.partition("\n\nExtension modules")[0]
+        stacks = re.sub(r"\n  File .*harness.launch.*(\n  .*)*", "", stacks)  # how the attempt was started
         console.warn(f"The attempt crashed {when} ({ending.cause})." + (f"\n{stacks}" if stacks else ""))
 
     def _prepare_restart(self, ending: Ending) -> bool:

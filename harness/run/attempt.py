@@ -167,7 +167,7 @@ class Attempt:
         if self.after_step:
             self.after_step()
         if stop or self.step == self.stop_at:
-            self.save_for_good()
+            self._wind_up()
             how = f"Stopped by {signals.name_of(stop)}" if stop else "Paused"
             console.say(f"{how} at step {self.step}, and saved. To continue: {terms.how_to_continue}")
             raise signals.Stopped(stop) if stop else Paused
@@ -221,8 +221,8 @@ class Attempt:
         self._saver.wait()
         self.recorder.flush()
 
-    def save_for_good(self) -> None:
-        """Commit the current step, or fail."""
+    def _wind_up(self) -> None:
+        """Commit the current step, or fail, and end what is shown of the training."""
         saver = self._saver
         assert saver
         with self.terms.pulse.patient():
@@ -230,16 +230,16 @@ class Attempt:
             if self.terms.ranks.decide(lambda: saver.committed != self.step):
                 self._save(wait=True)
             self.terms.ranks.decide(lambda: saver.require(self.step))
+        if self._seam and self.recorder:
+            self._seam.conclude()
+            if self.recorder.progress:
+                self.recorder.progress.close()
 
     def finish(self) -> int:
         """Save the last step, and give the signals back. Returns one that came too late to stop the loop."""
-        self.save_for_good()
-        if self._seam and self.recorder:
-            self._seam.conclude()
-            if self.offset:
-                self.recorder.end_epoch(self.epoch)
-            if self.recorder.progress:
-                self.recorder.progress.close()
+        self._wind_up()
+        if self.recorder and self.offset:
+            self.recorder.end_epoch(self.epoch)
         self._signals.__exit__()
         return self._signals.received
 

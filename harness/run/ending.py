@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from harness import devices, signals
 from harness.errors import HarnessError
 
-_ANOTHER_PROCESS_DIED = ("DataLoader worker (pid", "closed by peer", "reset by peer", "gloo/transport")
-
 
 class Paused(BaseException):
     """Leaves the loop at `trainer.stop_at`."""
@@ -45,6 +43,8 @@ def ending_of(error: BaseException | None) -> Ending:
         return Ending("failed", text, error.status)
     if fault := devices.fault(error):
         return Ending("crashed", f"{fault}: {text}", 1, fault)
-    if isinstance(error, RuntimeError) and any(sign in str(error) for sign in _ANOTHER_PROCESS_DIED):
+    if isinstance(error, RuntimeError) and "DataLoader worker (pid" in text:
         return Ending("crashed", text, 1)
+    if isinstance(error, RuntimeError) and "gloo/transport" in text:
+        return Ending("crashed", "another rank was lost", 1)
     return Ending("failed", f"{type(error).__name__}: {text}".removesuffix(": "), 1)

@@ -1,7 +1,9 @@
 """Spreading a model over the ranks."""
 
+import inspect
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -40,6 +42,10 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def replicate(applied: Applied) -> nn.Module:
+    ddp = nn.parallel.DistributedDataParallel
+    # The step shares the buffers itself. The option that tells DDP so has been renamed.
+    renamed = "forward_sync_buffers" in inspect.signature(ddp).parameters
+    options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
     # Without find_unused_parameters, DDP regroups its buckets after the first step of each attempt. That
     # changes the order in which three or more ranks are summed, so a resumed run would have other bits.
-    return nn.parallel.DistributedDataParallel(applied, find_unused_parameters=True, broadcast_buffers=False)
+    return ddp(applied, find_unused_parameters=True, **options)

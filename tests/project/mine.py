@@ -154,7 +154,7 @@ class Diverging(Net):
     def forward(self, x):
         logits = super().forward(x)
         if self.calls == 13 and self.where == "weight":
-            self.spare.data.fill_(torch.nan)
+            logits = logits + self.spare.sqrt().sum()  # zero, with an infinite gradient
         return logits * torch.nan if self.calls == 13 and self.where == "loss" else logits
 
 
