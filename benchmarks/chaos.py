@@ -16,8 +16,8 @@ from timing import HARNESS, attempt_of, last_record, quietly, wait_until
 
 RECIPE = (
     *("model.hidden=[256,256]", "model.dropout=0.2", "model.batch_norm=true", "scheduler=cosine"),
-    *("trainer.max_steps=10000000", "trainer.ema=0.99", "trainer.threads=1", "checkpoint.every_steps=10"),
-    *("eval.every_steps=25", "recovery.max_restarts=1000", "resume=auto"),
+    *("trainer.max_steps=10000000", "trainer.ema=0.99", "trainer.threads=1", "checkpoint.every_steps=30"),
+    *("eval.every_steps=70", "recovery.max_restarts=1000", "resume=auto"),
 )
 
 
@@ -25,10 +25,10 @@ def torment(train, run, kills, draw):
     moments, supervisor = Counter(), None
     with open(run.with_suffix(".log"), "w") as log:
         try:
-            for _ in range(kills):
+            for number in range(1, kills + 1):
                 starting = supervisor is None
                 supervisor = supervisor or subprocess.Popen(train, stdout=log, stderr=log)
-                whole = draw.random() < (0.3 if starting else 0.03)
+                whole = number % 30 == 0 or (starting and draw.random() < 0.3)
                 before = last_record(run / "metrics.jsonl").get("attempt")
                 if whole and starting:
                     time.sleep(draw.uniform(0, 3))
@@ -36,7 +36,7 @@ def torment(train, run, kills, draw):
                     attempt = wait_until(lambda s=supervisor: s.poll() is not None or attempt_of(s))
                     if draw.random() < 0.8:  # otherwise, somewhere in start-up and restore
                         wait_until(lambda b=before: last_record(run / "metrics.jsonl").get("attempt") != b)
-                    time.sleep(draw.uniform(0, 0.12))
+                    time.sleep(draw.uniform(0, 0.2))
                 if supervisor.poll() is not None:
                     sys.exit(f"The supervisor ended by itself:\n{Path(log.name).read_text()[-3000:]}")
                 if whole:
@@ -57,7 +57,7 @@ def torment(train, run, kills, draw):
 
 def outcome(run):
     rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    curve = [{key: value for key, value in row.items() if not key.startswith(("attempt", "perf/"))} for row in rows]
+    curve = [{key: value for key, value in row.items() if not key.startswith(("attempt", "work/"))} for row in rows]
     last = max(run.glob("checkpoints/step-*"))
     return curve, (last / "state.safetensors").read_bytes(), json.loads((last / "manifest.json").read_text())["state"]
 
@@ -82,9 +82,8 @@ def main():
             [row["step"] for row in outcome(killed)[0]] == [*range(1, steps + 1)],
         )
         damaged = len(list(killed.glob("set-aside/step-*")))
-    print(
-        f"{arguments.kills} kills in {steps} steps: {dict(moments)}\nseams: {dict(seams)}, damaged checkpoints: {damaged}"
-    )
+    print(f"{arguments.kills} kills in {steps} steps: {dict(moments)}")
+    print(f"seams: {dict(seams)}, damaged checkpoints: {damaged}")
     print(f"bit-identical: {'yes' if same else 'NO'}, each step logged once: {'yes' if once else 'NO'}")
     return int(not (same and once) or damaged > 0)
 

@@ -97,6 +97,7 @@ def verdicts(recipe, root):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cifar10", help="a folder with CIFAR-10, for two more recipes")
+    parser.add_argument("--seed", type=int, default=1, help="the rule was tuned on seed 0")
     parser.add_argument("--verbose", action="store_true")
     arguments = parser.parse_args()
     real = {name: (*recipe, f"data.root={arguments.cifar10}") for name, recipe in ON_CIFAR10.items()}
@@ -104,7 +105,7 @@ def main():
     broken = defaultdict(list)
     for name, recipe in {**GENERATED, **(real if arguments.cifar10 else {})}.items():
         with tempfile.TemporaryDirectory() as temporary:
-            for step, change, fault, seam in verdicts(recipe, Path(temporary)):
+            for step, change, fault, seam in verdicts((*recipe, f"seed={arguments.seed}"), Path(temporary)):
                 broken[fault or f"healthy, {change}"].append(seam.verdict == "broken")
                 if arguments.verbose:
                     print(name, step, change, fault, seam, sep=" | ", flush=True)

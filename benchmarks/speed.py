@@ -129,9 +129,9 @@ def starts(options):
 
 def scaling(options):
     small = ("experiment=mlp_noise", "model.hidden=[]", "data.outputs=1", "trainer.epochs=99999")
-    quietly(*HARNESS, "train", *small, "run.dir=seed", "trainer.stop_at=1")
     for steps in (100_000, 1_000_000):  # a fork at a made-up step is quicker than training that far
-        script = f"import torch; torch.save({{'model': torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(10, 1)).state_dict(), 'step': {steps}}}, 'far.pt')"
+        weights = "{'1.weight': torch.zeros(1, 10), '1.bias': torch.zeros(1)}"
+        script = f"import torch; torch.save(dict(model={weights}, step={steps}), 'far.pt')"
         quietly(sys.executable, "-c", script)
         quietly(*HARNESS, "train", *small, "fork=far.pt", f"run.dir={steps}", f"trainer.stop_at={steps}")
         rows = (

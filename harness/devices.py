@@ -239,11 +239,13 @@ def why_no_ipex(device: torch.device) -> str | None:
     return None
 
 
-def ipex_optimize(module: torch.nn.Module, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+def ipex_optimize(module: torch.nn.Module, optimizer: torch.optim.Optimizer, precision: str) -> torch.optim.Optimizer:
     """Rework the module in place, and return the optimizer that now trains it."""
     import intel_extension_for_pytorch as ipex
 
-    return ipex.optimize(module, optimizer=optimizer, inplace=True)[1]
+    # Weights stay fp32, as everywhere. Packed for fp32 and then run in bf16, they would corrupt the heap.
+    packing = {} if precision == "fp32" else {"weights_prepack": False}
+    return ipex.optimize(module, optimizer=optimizer, inplace=True, **packing)[1]
 
 
 def survey() -> Iterator[str]:

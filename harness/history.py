@@ -87,7 +87,10 @@ def _fold(one: dict[str, Any], attempts: dict[int, dict[str, Any]]) -> None:
     if one["event"] == "start":
         kept = {key: one[key] for key in ("device", "numerics", "total_steps", "tensorboard", "changed")}
         attempts[number] = {"number": number, "start_step": step, "started": time, **kept}
-    elif one["event"] == "plan":
+        return
+    # A full disk may have cost the start. What followed still counts.
+    attempts.setdefault(number, {"number": number, "start_step": step, "started": time, "device": "?", "numerics": {}})
+    if one["event"] == "plan":
         attempts[number]["total_steps"] = one["total_steps"]
     elif one["event"] == "seam":
         attempts[number]["seam"] = Seam(one["seam"], one["detail"], one["repeated"])

@@ -10,6 +10,7 @@ import harness as package
 from harness.cli import COMMANDS
 from harness.config import saved, schema
 from harness.config.settings import CONF, class_of, flatten
+
 from support import column, harness, kept, rows, status
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -187,7 +187,7 @@ def test_a_conv_net_under_ipex_resumes_bit_for_bit(recipe, straight):
 @needs_ipex
 def test_ipex_really_reworks_the_model():
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3))
-    devices.ipex_optimize(model, torch.optim.SGD(model.parameters(), 0.1))
+    devices.ipex_optimize(model, torch.optim.SGD(model.parameters(), 0.1), "fp32")
     assert type(model[0]).__module__.startswith("intel_extension_for_pytorch")
 
 
@@ -204,3 +204,17 @@ def test_checkpoints_pass_both_ways_between_ipex_and_a_newer_torch(optimizer, st
     python(*train, executable=other)
     assert seams("run") == ["restored"] * 2
     assert column("run") == pytest.approx(column(straight(*recipe)), rel=0.02)  # the numerics changed
+
+
+def test_tracked_tensors_come_back_where_they_were(device):
+    Path("loop.py").write_text(f"""
+import torch, harness
+with harness.Run("run") as run:
+    run.track(model=torch.nn.Linear(2, 2).to({device!r}), notes=(notes := {{"near": None, "far": []}}))
+    print("found", [one.device.type for one in [notes["near"], *notes["far"]] if one is not None])
+    for _ in run.epochs(1):
+        for _ in run.batches([0], 1):
+            notes.update(near=torch.ones(2), far=[torch.ones(2, device={device!r})])
+""")
+    texts = [harness("loop.py", plant=SIM * (device == "sim")).text for _ in range(2)]
+    assert f"found ['cpu', '{device}']" in texts[1]

@@ -211,3 +211,11 @@ def test_rolling_back_reads_only_the_end_of_a_long_curve():
     assert rows(".")[-1]["step"] == 99_900 and list(metrics.rolled_back(Path("aside"), 99_900)) == list(
         range(99_901, 100_001)
     )
+
+
+def test_a_loss_under_any_name_is_compared_and_a_timing_is_not():
+    check = SeamCheck([], {n: {"step": n, "train/seconds": 0.1, "train/mse": 0.5} for n in (1, 2)}, True, [])
+    check.compare({"step": 1, "train/seconds": 0.2, "train/mse": 0.5})
+    assert check.seam().verdict == "exact"
+    check.compare({"step": 2, "train/seconds": 0.1, "train/mse": 0.6})
+    assert check.seam().verdict == "broken"

@@ -102,6 +102,8 @@ def test_the_worker_count_changes_no_bit(straight):
 
 
 def test_evaluation_logging_and_checkpoints_change_no_bit(straight):
+    tiny("rebinding", "model._target_=mine.Rebinding", "eval.every_steps=2")
+    assert_same("rebinding", straight("model._target_=mine.Rebinding"))
     tiny("run", "eval.every_steps=2", "checkpoint.every_steps=1", "log.tensorboard=false", "recovery.enabled=false")
     assert_same("run", straight())
 

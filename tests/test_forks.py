@@ -91,7 +91,7 @@ LAYOUTS = {
 def assert_forked(theirs, step, path="theirs.pt"):
     model, optimizer = theirs
     text = tiny("run", f"fork={path}", "scheduler=constant", f"trainer.stop_at={step}").text
-    assert "restored model, optimizer" in text and ("lacks what fits the step count" in text) == (step == 0)
+    assert "restored model, optimizer" in text and ("lacks them: a step count" in text) == (step == 0)
     assert_equal_tensors(weights_of("run"), model.state_dict())
     for name, parameter in model.named_parameters():
         momentum = tensors("run")[f"optimizer/state/model.{name}/momentum_buffer"]
@@ -170,7 +170,7 @@ def test_bare_weights_start_a_run_and_a_fork_says_what_they_lack(save, theirs):
     save(theirs[0].state_dict(), "weights")
     tiny("run", "init_from=weights", "trainer.stop_at=0")
     assert_equal_tensors(weights_of("run"), theirs[0].state_dict())
-    assert "lacks what fits the step count, optimizer" in tiny("fork", "fork=weights").text
+    assert "lacks them: a step count, optimizer" in tiny("fork", "fork=weights").text
 
 
 def test_init_from_can_skip_a_head_and_lists_any_other_mismatch(straight):
@@ -246,3 +246,23 @@ def test_export_can_choose_the_best_checkpoint_or_the_ema(straight):
     harness("export", run, "--best", "-o", "best.pt")
     assert torch.load("best.pt")["step"] == status(run)["best"]["step"] < 21
     assert "no EMA weights" in refused("export", straight(), "--ema", "-o", "none.pt")
+
+
+def test_a_custom_optimizer_takes_over_each_groups_settings(theirs):
+    model = theirs[0]
+    optimizer = mine.without_decay_on_biases(model, 0.004)
+    optimizer.param_groups[1].update(lr=0.007, betas=(0.5, 0.6))
+    update(model, optimizer)
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "theirs.pt")
+    custom = ("optimizer=custom", "optimizer._target_=mine.without_decay_on_biases", "scheduler=constant")
+    tiny("run", "fork=theirs.pt", *custom, "trainer.stop_at=1")
+    groups = manifest("run")["state"]["optimizer"]["param_groups"]
+    assert [group["lr"] for group in groups] == [0.004, 0.007] and groups[1]["betas"] == [0.5, 0.6]
+
+
+def test_a_fork_can_thaw_frozen_layers_and_their_export_fits_a_plain_optimizer():
+    tiny("parent", "model._target_=mine.Frozen", "trainer.stop_at=5")
+    harness("export", "parent", "-o", "out.pt")
+    torch.optim.SGD(mine.Net().parameters()).load_state_dict(torch.load("out.pt")["optimizer_state_dict"])
+    harness("train", "fork=parent", "model._target_=mine.Net")
+    assert not torch.equal(weights_of(only_run())["body.0.weight"], weights_of("parent")["body.0.weight"])

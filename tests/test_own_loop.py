@@ -1,12 +1,19 @@
 """`harness.Run` in a user's own script, and the examples."""
 
+import contextlib
 import difflib
 import os
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from harness import InputError, Run
 
 from support import (
     PROJECT,
@@ -113,3 +120,78 @@ def test_the_own_project_example_survives_a_kill():
     python("-m", "harness", *train, "resume=true")
     assert_same(only_run(), "straight")
     assert column("straight", "val/accuracy")[-1] > 0.95
+
+
+class Interrupted(Exception):
+    pass
+
+
+def fit(folder, body, fail_at=None):
+    """Train with a loop body of the test's. Gives the list that it may append to."""
+    data, seen = TensorDataset(torch.linspace(-1, 1, 80).view(20, 4)), []
+    with contextlib.suppress(Interrupted), Run(folder, every_steps=1, progress=False) as run:
+        model = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Dropout(), nn.Linear(4, 1))
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        run.track(model=model, optimizer=optimizer, notes={"seen": seen})
+        loader = run.batches(data, 4)
+        assert len(loader) == 5
+
+        def backward(batch):
+            if run.step == fail_at:
+                raise Interrupted
+            (loss := model(batch[0]).square().mean()).backward()
+            seen.append(run.step)
+            run.log(loss=loss)
+
+        for epoch in run.epochs(3):
+            body(run, epoch, loader, model, optimizer, backward)
+    return seen
+
+
+def accumulating(run, epoch, loader, model, optimizer, backward):
+    for batch in loader:
+        backward(batch)
+        if run.step % 4 == 3:
+            optimizer.step(), optimizer.zero_grad()
+
+
+def thawing_and_forgetting_train_mode(run, epoch, loader, model, optimizer, backward):
+    if epoch == 1:
+        model.requires_grad_(True)
+    for batch in loader:
+        optimizer.zero_grad(), backward(batch), optimizer.step()
+    model.eval()
+
+
+def holding_on_to_the_iterator(run, epoch, loader, model, optimizer, backward):
+    model.held = iter(loader)
+    for batch in model.held:
+        optimizer.zero_grad(), backward(batch), optimizer.step()
+        if run.step % 4 == 3:
+            break
+
+
+@pytest.mark.parametrize("body", [accumulating, thawing_and_forgetting_train_mode, holding_on_to_the_iterator])
+def test_what_no_state_dict_holds_is_resumed_too(body):
+    seen = fit("straight", body)
+    fit("run", body, fail_at=6), fit("run", body, fail_at=11)
+    assert fit("run", body) == seen == [row["step"] - 1 for row in rows("run")]
+    assert_same("run", "straight")
+    assert "broken" not in seams("run")
+
+
+def test_an_epoch_that_bypasses_run_batches_is_refused():
+    with pytest.raises(InputError, match="took no batch"):
+        fit("run", lambda *_: None)
+
+
+def test_a_clean_exit_finishes_the_run_like_break():
+    def exiting(run, epoch, loader, model, optimizer, backward):
+        for batch in loader:
+            backward(batch)
+            if run.step == 6:
+                sys.exit()
+
+    with pytest.raises(SystemExit):
+        fit("run", exiting)
+    assert (status("run")["state"], kept("run")[-1]) == ("finished", 7)

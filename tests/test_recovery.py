@@ -249,7 +249,7 @@ def test_a_save_can_be_interrupted_at_each_of_its_file_operations(how, straight)
 
 @pytest.mark.parametrize(
     ("where", "message"),
-    [("loss", "At step 13, train/loss is nan"), ("weight", "At step 15, model/spare is not finite")],
+    [("loss", "At step 13, train/loss is nan"), ("weight", "At step 15, these are not finite: model/spare")],
 )
 def test_divergence_stops_the_run_and_neither_commits_nor_prunes(where, message):
     options = (
@@ -273,3 +273,18 @@ def test_a_run_that_died_before_its_first_checkpoint_starts_from_step_0(straight
 @pytest.mark.slow
 def test_a_run_that_is_killed_at_random_moments_ends_with_the_same_bits():
     assert "bit-identical: yes" in python(ROOT / "benchmarks/chaos.py", "--kills", 40, "--seed", 1)
+
+
+def test_a_kill_while_a_finished_run_is_being_extended_does_not_lose_the_extension():
+    tiny("run", "scheduler=constant", "trainer.epochs=1")
+    options = ("scheduler=constant", "recovery.enabled=false")
+    tiny("run", *options, plant=[("faults.die_while_taking_over",)], status=-signal.SIGKILL)
+    tiny("run", *options)
+    assert len(rows("run")) == 21
+
+
+def test_a_seam_counts_even_if_its_attempts_start_was_never_recorded():
+    tiny("run", "model._target_=mine.Counting", FAULTS="kill@19")
+    lines = Path("run/attempts.jsonl").read_text().splitlines(keepends=True)
+    Path("run/attempts.jsonl").write_text("".join(line for line in lines if '"start", "attempt": 2' not in line))
+    assert "is broken" in harness("check", "run", status=1).text

@@ -53,7 +53,7 @@ def test_each_step_of_a_thrice_killed_run_is_served_once(fast):
 
         wait_until(
             lambda: all(
-                served("perf/samples_per_second", run)[-1:] and served("train/loss", run)[-1][1] == 21
+                served("work/samples_per_second", run)[-1:] and served("train/loss", run)[-1][1] == 21
                 for run in ("killed", "other")
             )
         )
@@ -61,7 +61,7 @@ def test_each_step_of_a_thrice_killed_run_is_served_once(fast):
             assert [point[1:] for point in served(tag)] == [
                 [n, np.float32(v)] for n, v in enumerate(column("runs/killed", tag), 1)
             ]
-        assert served("perf/checkpoint_stall_ms") and served("perf/peak_memory_mib")
+        assert served("work/checkpoint_stall_ms") and served("work/peak_memory_mib")
         assert [one["title"] for one in get("custom_scalars/layout")["category"]][:2] == ["Training", "Scores"]
         wait_until(lambda: "finished" in str(get("text/text?run=killed/tensorboard&tag=seams")))
         assert "Attempt 4" in get("text/text?run=killed/tensorboard&tag=seams")[-1]["text"]

@@ -126,5 +126,5 @@ def test_a_hung_rank_is_ended_so_that_torchrun_can_restart_it():
 
 def test_divergence_stops_every_rank():
     options = ("strategy=fsdp", "model._target_=mine.Diverging", "+model.where=weight", "run.dir=run")
-    assert "model/spare is not finite" in torchrun(2, *options, status=1)
+    assert "are not finite: model/spare" in torchrun(2, *options, status=1)
     assert kept("run")[-1] < 13

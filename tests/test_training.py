@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from harness.config.compose import Composer
-from harness.config.settings import CONF
+from harness.config.settings import CONF, known_mode
 from harness.models import resnet
+from harness.training.tasks import Classify
 
 import mine
 from support import (
@@ -121,7 +122,7 @@ def test_a_step_that_the_fp16_scaler_skips_is_normal():
 def test_the_last_few_every_nth_and_the_best_are_kept_across_attempts():
     options = ("checkpoint.keep_last=2", "checkpoint.keep_every=8", "eval.every_steps=3", "eval.monitor=val/loss")
     tiny("run", *options, "eval.mode=max", "trainer.stop_at=11")
-    tiny("run", *options, "eval.mode=max")
+    tiny("run", "eval.every_steps=3")  # silent on what to keep
     best = max((row for row in rows("run") if "val/loss" in row), key=lambda row: row["val/loss"])
     assert best["step"] < 11
     assert kept("run") == sorted({0, 8, 16, 20, 21, best["step"]})
@@ -164,3 +165,22 @@ def test_exported_safetensors_load_into_the_users_model_and_score_the_same(strai
     scores = harness("eval", "out put/model.safetensors", *TINY, "--json").json
     assert scores["val/loss"] == column(straight(), "val/loss")[-1]
     assert Path("out put/model.safetensors").stat().st_mode == (straight() / "config.yaml").stat().st_mode
+
+
+def test_a_model_that_comes_in_eval_mode_is_trained_in_train_mode():
+    tiny("run", "model._target_=mine.Frozen", "trainer.stop_at=3")
+    assert tensors("run")["model/body.1.num_batches_tracked"] == 3
+
+
+def test_classify_takes_numpys_dtypes_and_does_not_score_padding():
+    model, inputs = torch.nn.Linear(2, 2), torch.eye(2, dtype=torch.float64)
+    model.load_state_dict({"weight": torch.eye(2), "bias": torch.zeros(2)})
+    assert Classify().evaluate(model, (inputs, torch.tensor([0.0, -100.0])))["accuracy"].tolist() == [True]
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [("val/cross_entropy", "min"), ("val/ppl", "min"), ("val/top1_error", "min"), ("val/dice", "max"), ("val/x", None)],
+)
+def test_a_scores_name_tells_which_way_is_better(name, mode):
+    assert known_mode(name) == mode

@@ -48,6 +48,8 @@ WRONG = {
     "data.batch_size=5000 data.drop_last=true": "make no batch",
     "eval.monitor=test/accuracy": "would spoil the test",
     "experiment=mlp_noise scheduler=plateau": "needs validation data",
+    "eval.monitor=acc": "Choose from: val/loss",
+    "model.batch_norm=true data.samples=33": "BatchNorm would be given a single sample",
     "recovery.fallback_device=tpu9": "Correct recovery.fallback_device",
 }
 
@@ -109,6 +111,7 @@ def test_resume_true_takes_the_newest_and_leaves_a_finished_run_alone():
     [
         ("trainer.epochs=5", "would change rates that are already used"),
         ("trainer.epochs=2", "cannot shrink"),
+        ("eval.monitor=los", "is not among the scores"),
         ("trainer.stop_at=4", "is past"),
         ("run.dir=elsewhere", "name different folders"),
     ],

@@ -83,7 +83,7 @@ def of_checkpoint(folder: Path, found: Manifest, weights_only: bool) -> Foreign:
         state["state"] = {key.removeprefix(f"{module}."): value for key, value in state["state"].items()}
         for group in state["param_groups"]:
             group["params"] = [key.removeprefix(f"{module}.") for key in group["params"]]
-    unused = [name for name in found.kinds if name != module and name not in optimizers]
+    unused = [name for name in found.kinds if name not in (module, *optimizers) and name[0] != "_"]
     return Foreign(source.value(module), optimizers, found.step, unused)
 
 

@@ -39,6 +39,7 @@ class Manifest:
     kinds: dict[str, str]  # for each entry of the state: module, optimizer, scheduler...
     state: dict[str, Any]
     tensors: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    on_host: list[str] = dataclasses.field(default_factory=list)  # tensors kept off the model's accelerator
     non_finite: list[str] = dataclasses.field(default_factory=list)  # buffers that were so from the start
     files: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 

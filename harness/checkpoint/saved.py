@@ -10,6 +10,7 @@ from typing import Any
 import safetensors
 import torch
 
+from harness import devices
 from harness.checkpoint import shards, tree
 from harness.checkpoint.manifest import Manifest
 
@@ -21,11 +22,12 @@ class Saved:
     tensors: Mapping[str, Mapping[str, Any]]  # the dtype and shape of each
     read: Callable[[str], torch.Tensor]  # may give a view of a mapped file, which must not be kept
     folder: Path | None = None
+    on_host: frozenset[str] = frozenset()
 
     @staticmethod
     def at(folder: Path, manifest: Manifest) -> "Saved":
         _, read = open_tensors([folder / Path(name).name for name in manifest.files])
-        return Saved(manifest.state, manifest.kinds, manifest.tensors, read, folder)
+        return Saved(manifest.state, manifest.kinds, manifest.tensors, read, folder, frozenset(manifest.on_host))
 
     @staticmethod
     def of(values: Mapping[str, Any], kinds: Mapping[str, str]) -> "Saved":
@@ -34,11 +36,21 @@ class Saved:
         outlines = {name: tree.outline(tensor) for name, tensor in tensors.items()}
         return Saved(state, kinds, outlines, tensors.__getitem__)
 
-    def value(self, name: str, targets: Mapping[str, torch.Tensor] | None = None) -> Any:
-        """One entry. A tensor named in `targets` is copied into that one; the others come on the CPU."""
+    def value(
+        self, name: str, targets: Mapping[str, torch.Tensor] | None = None, device: torch.device = devices.CPU
+    ) -> Any:
+        """One entry. A tensor named in `targets` is copied into that one. The others are new, on `device`."""
         filled = dict(targets or {})
         self._fill(filled)
-        return tree.join(self.state[name], lambda key: filled[key] if key in filled else self.read(key).clone())
+
+        def fetch(key: str) -> torch.Tensor:
+            if key in filled:
+                return filled[key]
+            tensor = self.read(key)
+            stays = key in self.on_host or tensor.dtype == torch.uint8  # a generator's state is bytes
+            return tensor.to(devices.CPU if stays else device, copy=True)
+
+        return tree.join(self.state[name], fetch)
 
     @torch.no_grad()
     def _fill(self, targets: Mapping[str, torch.Tensor]) -> None:

@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from harness import console
+from harness import console, devices
 from harness.checkpoint import manifest, optimizers, shards, tree
 from harness.checkpoint.saved import Saved
 from harness.errors import InputError
@@ -66,6 +66,15 @@ class State:
                 )
             self._parameter_names[optimizer] = [known[id(one)] for one in parameters]
         return self._parameter_names[optimizer]
+
+    def device(self) -> torch.device:
+        return next((parameter.device for _, parameter in self.named_parameters()), devices.CPU)
+
+    def on_host(self, tensors: Mapping[str, torch.Tensor]) -> list[str]:
+        """The tensors that are not to follow the model, when there is no live one to show where they belong."""
+        if self.device() == devices.CPU:
+            return []
+        return [name for name, one in tensors.items() if one.is_cpu and self.kinds[name.split("/")[0]] != "optimizer"]
 
     def buffers(self) -> set[str]:
         """The names under which the modules' buffers are stored."""
@@ -126,7 +135,7 @@ class State:
         elif kind == "generator":
             live.set_state(saved.value(name))
         else:
-            self._load(name, _placed(saved.value(name), self._value(name)))
+            self._load(name, _placed(saved.value(name, device=self.device()), self._value(name)))
             # Building a scheduler overwrote its optimizer's rates, and loading it does not undo that.
             for other, optimizer in self.of_kind("optimizer").items():
                 if other in saved.state and getattr(live, "optimizer", None) is optimizer:
@@ -135,11 +144,8 @@ class State:
 
     def _load(self, name: str, value: Any) -> None:
         live = self.objects[name]
-        if self.kinds[name] == "dict":
-            live.clear()
-            live.update(value)
-        elif self.kinds[name] == "list":
-            live[:] = value
+        if self.kinds[name] in ("dict", "list"):
+            _refilled(live, value)
         else:
             live.load_state_dict(value)
 
@@ -153,7 +159,7 @@ def restore_module(
     stored = {key: saved.tensors.get(tree.child(entry, key)) for key in saved.state[entry]}
     _require_fit(entry, live, stored, exact)
     targets = {tree.child(entry, key): live[key] for key in live if stored[key] and not _is_extra(key)}
-    values = saved.value(entry, targets)
+    values = saved.value(entry, targets, next((one.device for one in module.parameters()), devices.CPU))
     for key in state:
         state[key] = _placed(values.get(_plain(key), state[key]), state[key])
     module.load_state_dict(state)  # for extra state and hooks; the tensors are in place already
@@ -183,7 +189,8 @@ def _require_fit(entry: str, live: Mapping[str, Any], stored: Mapping[str, Any],
         more = f"\n  and {len(lines) - 20} more" if len(lines) > 20 else ""
         raise InputError(
             f"The checkpoint does not fit {entry}:{listed}{more}\n"
-            "Build it as it was saved, or take the layers that fit with init_from=PATH 'init_skip=[LAYER]'."
+            "Choose the experiment or model that it was saved from. To start a run from the layers that fit, "
+            "use init_from=PATH 'init_skip=[LAYER]'."
         )
 
 
@@ -200,6 +207,19 @@ def _placed(saved: Any, live: Any) -> Any:
     if isinstance(saved, list | tuple) and isinstance(live, list | tuple) and len(saved) == len(live):
         return type(saved)(_placed(*pair) for pair in zip(saved, live, strict=True))
     return saved
+
+
+def _refilled(live: Any, saved: Any) -> Any:
+    """The live container with the saved content, so that whoever holds it, or one inside it, sees that."""
+    if isinstance(live, dict) and isinstance(saved, dict):
+        items = {key: _refilled(live.get(key), item) for key, item in saved.items()}
+        live.clear()
+        live.update(items)
+    elif isinstance(live, list) and isinstance(saved, list):
+        live[:] = saved
+    else:
+        return saved
+    return live
 
 
 def _kind(name: str, value: Any) -> str:

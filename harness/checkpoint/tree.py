@@ -85,7 +85,7 @@ _JOINERS: dict[str, Callable[[Any], Any]] = {
     "$set": set,
     "$bytes": bytes.fromhex,
     "$dtype": lambda name: getattr(torch, name),
-    "$array": lambda tensor: tensor.numpy(),
+    "$array": lambda tensor: tensor.cpu().numpy(),
     "$sparse": lambda parts: torch.sparse_coo_tensor(*parts[:3], is_coalesced=parts[3], check_invariants=True),
     "$complex": torch.view_as_complex,
 }

@@ -99,7 +99,7 @@ class Writer:
         ]
         found = list(dict.fromkeys(name for names in self._ranks.gather(found) for name in names))
         if diverged := [name for name in found if name not in allowed]:
-            raise NonFinite(f"At step {content.step}, {console.some(diverged, 3)} is not finite.")
+            raise NonFinite(f"At step {content.step}, these are not finite: {console.some(diverged, 3)}.")
         return found
 
     def _commit(

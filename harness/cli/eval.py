@@ -13,6 +13,7 @@ from harness.checkpoint import choose
 from harness.cli import configuring, heavy_imports, printing
 from harness.config.compose import trainer_settings
 from harness.config.settings import is_own_loop
+from harness.errors import InputError
 from harness.folder import run_around
 
 
@@ -28,6 +29,11 @@ def run(arguments: argparse.Namespace) -> int:
     found, owner = choose.checkpoint_at(path, arguments.best), run_around(path)
     base = trainer_settings(owner) if owner and not is_own_loop(owner.settings()) else None
     config = configuring.composer(arguments, base).config(arguments.overrides)
+    typed = configuring.typed_keys(arguments.overrides)
+    if typed & {"resume", "fork", "init_from"}:
+        raise InputError("eval scores the weights at PATH. Drop resume=, fork= and init_from=.")
+    if base and config.data["val_fraction"] and typed & {"seed", "data.val_fraction"}:
+        console.warn("This holds out other samples than the run did, so it has trained on some of them.")
     with heavy_imports():
         from harness.training import scoring
 

@@ -61,7 +61,8 @@ def run(arguments: argparse.Namespace) -> int:
     if compose.under_torchrun():
         return torchrun.train(config, typed).status
     config = single.with_inheritance(config, typed, config.recovery.enabled)
-    return single.train(config, find.folder_for(config)).status
+    folder = find.folder_for(config)
+    return single.train(single.with_retention(config, folder, typed), folder).status
 
 
 def _sweep(composer: compose.Composer, overrides: list[str]) -> int:

@@ -20,6 +20,11 @@ def setting(
     return field(metadata={"class": kind, "least": least, "above": above, "below": below, "among": among})
 
 
+def nested() -> Any:
+    """A section of further settings."""
+    return field()
+
+
 @dataclass
 class RunConfig:
     root: str = setting(OPERATIONS)
@@ -90,12 +95,12 @@ class Config:
     task: dict[str, Any] = setting()
     optimizer: dict[str, Any] = setting()
     scheduler: dict[str, Any] = setting()
-    trainer: TrainerConfig = field()
-    checkpoint: CheckpointConfig = field()
-    eval: EvalConfig = field()
-    log: LogConfig = field()
-    recovery: RecoveryConfig = field()
-    run: RunConfig = field()
+    trainer: TrainerConfig = nested()
+    checkpoint: CheckpointConfig = nested()
+    eval: EvalConfig = nested()
+    log: LogConfig = nested()
+    recovery: RecoveryConfig = nested()
+    run: RunConfig = nested()
 
 
 @dataclass

@@ -134,8 +134,19 @@ def override(key: str, value: Any) -> str:
     return f"{key}={text}"
 
 
+def known_mode(monitor: str) -> str | None:
+    """Whether a score is best at its min or its max, if its name tells."""
+    name = re.sub(r"[^a-z0-9]", " ", monitor.lower().rpartition("/")[2])
+    if re.search(
+        r"loss|err|entropy|perplexity|distance|\b(r?mse|mae|mape|nll|ppl|[wc]er|fid|bp[cbd]|l[12]|b?ce|kl)\b", name
+    ):
+        return "min"
+    return (
+        "max"
+        if re.search(r"acc|precision|recall|reward|\b(top ?\d|f1|auc|auroc|m?iou|dice|bleu|psnr|ssim|r2)\b", name)
+        else None
+    )
+
+
 def wants_highest(monitor: str, mode: str | None) -> bool:
-    """Whether higher is better. Unless told: not for a loss or an error, and otherwise yes."""
-    if mode is not None:
-        return mode == "max"
-    return not re.search(r"loss|err|mse|mae|nll|perplexity|distance", monitor.lower())
+    return (mode or known_mode(monitor)) != "min"

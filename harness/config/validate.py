@@ -80,6 +80,10 @@ def section(kind: Any, given: Any, prefix: str) -> Any:
 
 
 def unknown_key(key: str, known: Iterable[str]) -> str:
+    if key == "experiment":
+        return "The experiment's file must begin with the line: # @package _global_"
+    if (group := key.partition(".")[0]) in schema.GROUPS and key.endswith(("._target_", "data.train")):
+        return f"{key} is for your own code. Add {group}=custom, or in a file: - override /{group}: custom"
     known = [name for name in known if not name.endswith("_kind_")]
     near = difflib.get_close_matches(key, known, 1, 0.75)
     near = near or [name for name in known if name.endswith(f".{key}")]

@@ -11,8 +11,8 @@ from harness.curve.metrics import Row
 from harness.history import Seam
 
 WINDOW = 20  # runs with other numerics drift apart in the end, so only the first repeated steps count
-TOLERANCE = 0.6
-LEAP = 8.0
+TOLERANCE = 0.6  # for the mean gap over a whole window, in units of the curve's noise
+LEAP = 8.0  # for the first gap alone
 
 
 def noise(losses: Sequence[float]) -> float:
@@ -22,16 +22,20 @@ def noise(losses: Sequence[float]) -> float:
     return max(statistics.fmean(steps) if steps else 0.0, floor)
 
 
-def allowance(count: int) -> float:
-    """The mean gap, in units of noise, that `count` repeated steps may show. Few steps prove less."""
-    return TOLERANCE * math.sqrt(WINDOW / count)
-
-
 class SeamCheck:
     def __init__(
-        self, before: Sequence[Row], earlier: Mapping[int, Row], exact: bool, differing: Sequence[str]
+        self,
+        before: Sequence[Row],
+        earlier: Mapping[int, Row],
+        exact: bool,
+        differing: Sequence[str],
+        regrouped: bool = False,
     ) -> None:
-        """`before` are the last rows kept, `earlier` those rolled back, `differing` the restore's faults."""
+        """`before` are the last rows kept, `earlier` those rolled back, `differing` the restore's faults.
+
+        `regrouped` says that batches are now split in another way, which gives BatchNorm other statistics.
+        """
+        self._tolerance = TOLERANCE * (2 if regrouped else 1)
         self._earlier = {step: row for step, row in earlier.items() if metrics.main_loss(row)}
         self._exact = exact
         self._repeated = 0
@@ -49,7 +53,7 @@ class SeamCheck:
         if (old := self._earlier.pop(row["step"], None)) is None:
             return
         keys = [key for key in row if old.get(key) is not None]
-        losses = [key for key in keys if metrics.is_loss(key)]
+        losses = [key for key in keys if metrics.is_loss(key) or key == self._key]
         if not losses:
             return
         self._repeated += 1
@@ -71,7 +75,8 @@ class SeamCheck:
                 self._fault += f" ({self._gap_and_noise()})"
 
     def _too_far(self) -> bool:
-        return statistics.fmean(self._gaps) > allowance(len(self._gaps)) * self._noise
+        allowed = self._tolerance * math.sqrt(WINDOW / len(self._gaps))  # few steps prove less
+        return statistics.fmean(self._gaps) > allowed * self._noise
 
     def _gap_and_noise(self) -> str:
         return f"mean gap {statistics.fmean(self._gaps):.2g}, the curve's noise {self._noise:.2g}"

@@ -20,9 +20,9 @@ _LAYOUT = {
     "Training": {"Loss": r"(train|val|test)[^/]*/.*loss", "Rate": r"train/(.*/)?lr$"},
     "Scores": {"Validation and test": r"(val|test)[^/]*/(?!.*loss)"},
     "Speed": {
-        "Samples per second": "perf/samples_per_second",
-        "Checkpoint cost (ms)": "perf/checkpoint",
-        "Peak memory (MiB)": "perf/peak_memory",
+        "Samples per second": "work/samples_per_second",
+        "Checkpoint cost (ms)": "work/checkpoint",
+        "Peak memory (MiB)": "work/peak_memory",
     },
 }
 

@@ -41,11 +41,9 @@ def _page(folders: Sequence[RunFolder], runs: Sequence[Drawn], svg: str) -> str:
         f"<figure>{svg[svg.index('<svg') :]}</figure>",
     ]
     if len(runs) > 1:
-        differing = tables.differing([folder.settings() for folder in folders], names)
-        by_run = [list(row) for row in zip(*differing, strict=True)]
         body += [
             "<h2>Settings that differ</h2>",
-            _table([["run", *by_run[0][1:]], *by_run[1:]]) if differing[1:] else "<p>None.</p>",
+            _settings(tables.differing([one.settings() for one in folders], names)),
         ]
     for run in runs:
         kept = console.some(map(str, run.status["checkpoints"]), 40) or "none"
@@ -63,13 +61,21 @@ def _page(folders: Sequence[RunFolder], runs: Sequence[Drawn], svg: str) -> str:
     )
 
 
+def _settings(table: tables.Table) -> str:
+    if len(table) == 1:
+        return "<p>None.</p>"
+    wide = len(table[0]) > len(table)  # a sweep has many runs and few settings
+    return _table([list(row) for row in zip(["run", *table[0][1:]], *table[1:], strict=True)] if wide else table)
+
+
 def _verdict(statuses: Sequence[status.Status]) -> str:
     seams = [attempt["seam"] for one in statuses for attempt in one["attempts"] if attempt["seam"]]
     if broken := seams.count("broken"):
         return f'<p class="verdict broken">Broken: {broken} of {console.count(len(seams), "seam")}.</p>'
     if not seams:
         return '<p class="verdict restored">Never resumed, so there is no seam.</p>'
-    return f'<p class="verdict exact">Resumed {console.count(len(seams), "time")}, and no seam is broken.</p>'
+    often = "once" if len(seams) == 1 else console.count(len(seams), "time")
+    return f'<p class="verdict exact">Resumed {often}, and no seam is broken.</p>'
 
 
 def _table(table: tables.Table) -> str:

@@ -12,7 +12,7 @@ from harness.checkpoint import manifest, store
 from harness.config import schema
 from harness.config.compose import named_run
 from harness.config.schema import Config
-from harness.config.settings import differences, override, settings_of
+from harness.config.settings import differences, override, settings_of, with_defaults
 from harness.config.validate import validate
 from harness.errors import InputError
 from harness.folder import RunFolder
@@ -21,6 +21,8 @@ from harness.pulse import Pulse
 from harness.ranks import Ranks
 from harness.run.ending import FINISHED, Ending
 from harness.training import inheritance, trainer
+
+_RETENTION = ("checkpoint.keep_last", "checkpoint.keep_every", "checkpoint.keep_best", "eval.monitor", "eval.mode")
 
 
 def with_inheritance(config: Config, typed: Collection[str], in_child: bool) -> Config:
@@ -35,6 +37,18 @@ def with_inheritance(config: Config, typed: Collection[str], in_child: bool) -> 
 def _inherited(config: Config, typed: Collection[str]) -> dict[str, Any]:
     with console.showing(logging.ERROR):  # the attempt reads the checkpoint again, and speaks of it
         return inheritance.optimizer_settings(config, typed)
+
+
+def with_retention(config: Config, folder: RunFolder, typed: Collection[str]) -> Config:
+    """A command that is silent on what to keep must not prune what the run was told to keep."""
+    if not folder.is_run():
+        return config
+    settings, saved, usual = dataclasses.asdict(config), with_defaults(folder.settings()), with_defaults({})
+    for name in _RETENTION:
+        section, key = name.split(".")
+        if name not in typed and settings[section][key] == usual[section][key]:
+            settings[section][key] = saved[section][key]
+    return validate(settings)
 
 
 @contextlib.contextmanager

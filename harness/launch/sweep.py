@@ -107,6 +107,7 @@ class Job:
         earlier = [RunFolder(Path(one.folder)) for one in self.desk.records(record.number) if one.folder]
         folder = earlier[0] if earlier else find.folder_for(config)  # a requeued job has been here before
         self.desk.write(record := dataclasses.replace(record, folder=str(folder)))
+        config = single.with_retention(config, folder, typed)
         watcher = Supervisor(config, folder, functools.partial(single.attempt, folder), self.desk.stopped)
         ending = single.train(config, folder, watcher)
         return record, ending, watcher.signals.seen | {ending.status - 128}

@@ -39,6 +39,7 @@ def train(config: Config, typed: Collection[str]) -> Ending:
         def claim() -> tuple[Config, RunFolder, bool]:
             settled = single.with_inheritance(config, typed, in_child=False)
             folder = find.folder_for(settled)
+            settled = single.with_retention(settled, folder, typed)
             return settled, folder, stack.enter_context(single.claimed(folder, settled))
 
         try:

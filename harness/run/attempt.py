@@ -91,7 +91,10 @@ class Attempt:
         self._signals.__enter__()
         terms.pulse.step, terms.pulse.begun = self.step, True
         self._saver = Saver(terms, self.ranking, self.restored, self.state.buffers())
-        terms.ranks.decide(lambda: self._take_over(device, total, differing))
+        try:
+            terms.ranks.decide(lambda: self._take_over(device, total, differing))
+        except OSError as problem:
+            raise RunError(f"Cannot write to {terms.folder}: {problem}. Make room, and run it again.") from None
         if not self.restored:
             self._save(wait=True)
 
@@ -102,22 +105,21 @@ class Attempt:
         numerics = {**provenance.numerics(device), **terms.numerics}
         if changed := provenance.changes(attempts[-1].numerics, numerics) if attempts else []:
             console.say(f"Numerics changed, so the bits may differ from here on: {'; '.join(changed)}")
-        try:
-            saved.write(folder.config, terms.settings)
-        except OSError as problem:
-            console.warn(f"Could not update {folder.config}: {problem}")
         self._half_way = seam.half_way(attempts, self.step)
         self._seam = seam.SeamWatch(folder, attempts, number, self.step, str(device), numerics, differing)
         at = Position(self.step, self.epoch, self.offset)
-        self.recorder = Recorder(terms, number, at, self.notes.get("epoch"), device, self._seam.see)
+        self.recorder = Recorder(terms, number, at, total, self.notes.get("epoch"), device, self._seam.see)
         details = {"device": str(device), "numerics": numerics, "changed": changed, "total_steps": total}
         details.update(tensorboard=terms.log.tensorboard, hardware=devices.hardware(device), harness=__version__)
         details.update(python=platform.python_version(), git=provenance.git_commit())
         history.append(folder.attempts, history.event("start", number, self.step, **details), *self._seam.events())
+        # Only now: with a greater length and no new attempt, a finished run would pass for finished at that.
+        try:
+            saved.write(folder.config, terms.settings)
+        except OSError as problem:
+            console.warn(f"Could not update {folder.config}: {problem}")
         if self.recorder.dashboard:
             self._seam.on_verdict = self.recorder.dashboard.show_seams
-        if self.recorder.progress:
-            self.recorder.progress.total = total
         self._seam.start()
 
     def expect(self, total: int) -> None:
@@ -163,7 +165,8 @@ class Attempt:
             if failed:
                 terms.ranks.decide(self._raise_failure)
         if due:
-            self._save(wait=self.step == self._half_way and terms.ranks.size == 1)
+            with pulse.patient():
+                self._save(wait=self.step == self._half_way and terms.ranks.size == 1)
         if self.after_step:
             self.after_step()
         if stop or self.step == self.stop_at:
@@ -210,6 +213,7 @@ class Attempt:
                 notes.update(epoch=dict(recorder.epochs.totals), loss=recorder.last.get(metrics.LOSS))
             origin, kinds = dataclasses.asdict(self.origin), dict(self.state.kinds)
             content = Manifest(self.step, self.epoch, self.offset, origin, self._number, notes, kinds, state)
+            content = dataclasses.replace(content, on_host=self.state.on_host(tensors))
             saver.save(content, tensors, recorder.durability() if recorder else lambda: None)
         if wait:
             self._guarded(saver.wait)

@@ -22,7 +22,7 @@ class Loop:
         self.in_step = False
         self.values: dict[str, Any] = {}  # of the row that is being made
         self._unrecorded = 0  # the samples of an epoch's last step, whose row waits for the epoch's end
-        self._used_up = False
+        self.used_up = False
         self._span = slice(0, 0)
         seed, rank, seeders = attempt.terms.seed, attempt.terms.ranks.rank, devices.seeders(used)
         self._step_stream = Stream(seed, "step", rank, devices=seeders)
@@ -41,7 +41,7 @@ class Loop:
             self._epoch_stream.seek(attempt.epoch)
             yield attempt.epoch
             self.record(last=attempt.step == self._last_step or attempt.epoch + 1 == count)
-            if self._used_up or attempt.step != self._last_step:
+            if self.used_up or attempt.step != self._last_step:
                 attempt.end_epoch()
             if more():
                 attempt.between_steps()
@@ -54,7 +54,7 @@ class Loop:
         attempt = self.attempt
         order, left = batching.order(attempt.terms.seed, attempt.epoch), batching.count(attempt.offset)
         batches = load(order, batching.spans(attempt.offset), attempt.epoch)
-        self._used_up = not left
+        self.used_up = not left
         for span, batch in zip(batching.spans(attempt.offset), batches, strict=True):
             self._step_stream.seek(attempt.step + 1)
             self.in_step = True
@@ -65,7 +65,7 @@ class Loop:
                 self._span = span
             self.count_step()
             left -= 1
-            self._used_up = not left
+            self.used_up = not left
             if attempt.step == self._last_step:
                 return
             if left:

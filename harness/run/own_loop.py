@@ -1,10 +1,12 @@
 """`harness.Run`: exact resume for a training loop that the user wrote."""
 
+import argparse
 import contextlib
 import json
 import numbers
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +21,22 @@ from harness.data import samples
 from harness.data.order import Batching, Position
 from harness.errors import InputError
 from harness.folder import RunFolder
+from harness.run import leftovers
 from harness.run.attempt import Attempt
 from harness.run.loop import Loop
 from harness.run.terms import Terms
+
+
+class _Batches:
+    def __init__(self, start: Callable[[], Iterator[Any]], count: int) -> None:
+        self._start, self._count = start, count
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._start()
+
+    def __len__(self) -> int:
+        """That of a whole epoch."""
+        return self._count
 
 
 class Run:
@@ -64,6 +79,7 @@ class Run:
         self._loop: Loop | None = None
         self._epochs = 0
         self._batched: int | None = None  # the last epoch whose batches were asked for
+        self._iterator: Callable[[], Generator[Any, None, None] | None] = lambda: None
         self._over = self._logged = False
 
     def __enter__(self) -> "Run":
@@ -86,7 +102,7 @@ class Run:
         return self
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        if error is not None:
+        if error is not None and not (isinstance(error, SystemExit) and not error.code):
             self._stack.__exit__(kind, error, traceback)
             return
         with self._stack:
@@ -135,19 +151,34 @@ class Run:
             raise InputError("Nothing is tracked. Call run.track(model=model, optimizer=optimizer) first.")
         used = [parameter.device for _, parameter in attempt.state.named_parameters()] or [devices.CPU]
         console.say(f"Run {self._terms.folder} on {used[0]}, from step {self.step}")
+        self._leftovers = leftovers.Leftovers(attempt.state)
+        self._stack.callback(self._leftovers.close)
+        attempt.track(**{leftovers.NAME: self._leftovers})
         attempt.begin(used[0])
         self._loop, self._epochs = Loop(attempt, used), count
         if count <= attempt.notes.get("left_early", -1):
             console.say(f"The script left its loop at step {self.step}. Ask for more epochs to go on.")
         else:
             attempt.notes.pop("left_early", None)
-            yield from self._loop.epochs(count)
+            for epoch in self._loop.epochs(count):
+                yield epoch
+                self._close_batches()
+                if self._batched != epoch:
+                    raise InputError(f"Epoch {epoch} took no batch from run.batches. Use that for the DataLoader.")
         self._finish()
+
+    def _close_batches(self) -> None:
+        """Count a step that was left by `break`, even if the script still holds the iterator."""
+        if unfinished := self._iterator():
+            unfinished.close()
 
     def _leave_early(self) -> None:
         assert self._loop
+        self._close_batches()
         self._attempt.notes["left_early"] = self._epochs
         self._loop.record(last=True)
+        if self._batched == self.epoch and self._loop.used_up:
+            self._attempt.end_epoch()
         self._finish()
 
     def _finish(self) -> None:
@@ -167,19 +198,29 @@ class Run:
         drop_last: bool = False,
         num_workers: int = 0,
         collate_fn: Callable[[list[Any]], Any] | None = None,
-    ) -> Iterator[Any]:
-        """The batches that are left in this epoch, one for each step. The options are DataLoader's."""
-        attempt, loop = self._attempt, self._loop
-        if loop is None or self._over or self._batched == self.epoch:
-            raise InputError("Call run.batches once in each of run.epochs. To validate, use a DataLoader.")
+    ) -> "_Batches":
+        """Like a DataLoader, but it gives only the batches that are left in the epoch. Each is one step."""
         if batch_size < 1:
             raise InputError(f"batch_size must be a whole number from 1, not {batch_size}.")
-        source = samples.of_dataset(dataset, self._terms.seed, num_workers, collate_fn)
-        batching = Batching(len(source), batch_size, drop_last, shuffle)
+
+        def source() -> samples.Samples:  # anew for each epoch, so that workers see the dataset as it is now
+            return samples.of_dataset(dataset, self._terms.seed, num_workers, collate_fn)
+
+        def start() -> Iterator[Any]:
+            iterator = self._steps(fresh := source(), Batching(len(fresh), batch_size, drop_last, shuffle))
+            self._iterator = weakref.ref(iterator)
+            return iterator
+
+        return _Batches(start, Batching(len(source()), batch_size, drop_last).count())
+
+    def _steps(self, source: samples.Samples, batching: Batching) -> Generator[Any, None, None]:
+        attempt, loop = self._attempt, self._loop
+        if loop is None or self._over or self._batched == self.epoch:
+            raise InputError("Go through run.batches once in each of run.epochs. To validate, use a DataLoader.")
         if changed := compare_flat(attempt.notes.setdefault("data", vars(batching)), vars(batching)):
             raise InputError(
                 f"The batches of {self._terms.folder} have changed: {'; '.join(map(str, changed))}. "
-                "Put them back, or give the new run a folder of its own."
+                "They must be the same throughout a run. Put them back, or start another run."
             )
         if self._batched is None:
             attempt.expect(batching.steps_by(self._epochs, Position(self.step, self.epoch, attempt.offset)))
@@ -189,15 +230,17 @@ class Run:
         steps = loop.steps(batching, source.batches)
         for batch in steps:
             self._logged = False
+            before, self._leftovers.stepped = self._leftovers.stepped, set()
             if optimizer and "lr" in optimizer.param_groups[0]:
                 loop.values[metrics.RATE] = float(optimizer.param_groups[0]["lr"])
             try:
                 yield batch
-            except GeneratorExit:  # a break. If the step got as far as logging, it took place
+            except GeneratorExit:  # a break. If the step got as far as an update or a log, it took place
                 steps.close()
-                if self._logged:
+                if self._logged or self._leftovers.stepped:
                     loop.count_step()
                 else:
+                    self._leftovers.stepped = before
                     loop.values.pop(metrics.RATE, None)
                 raise
 
@@ -228,7 +271,8 @@ class Run:
 
 def _key(name: str, in_step: bool) -> str:
     if "/" in name:
-        return name
+        what, _, split = name.rpartition("/")
+        return f"{split}/{what}" if split in ("train", "val", "test") else name  # TensorBoard's Loss/train
     if name.startswith(("val_", "test_", "train_")) and (in_step or not name.startswith("train_")):
         return name.replace("_", "/", 1)
     return f"train/{name}" if in_step else f"epoch/{name}"
@@ -256,4 +300,6 @@ def _plain(recipe: Mapping[str, Any]) -> dict[str, Any]:
             return list(value)
         raise InputError(f"The recipe holds a {type(value).__name__}. Use numbers, text, lists and dicts.")
 
-    return json.loads(json.dumps(dict(recipe), default=convert))
+    return json.loads(
+        json.dumps(vars(recipe) if isinstance(recipe, argparse.Namespace) else dict(recipe), default=convert)
+    )

@@ -28,6 +28,7 @@ class Recorder:
         terms: Terms,
         attempt: int,
         at: Position,
+        total: int | None,
         totals: dict[str, Any] | None,
         device: torch.device,
         on_row: Callable[[Row], object],
@@ -37,7 +38,7 @@ class Recorder:
         self._file = files.Appender(self._path)
         self.epochs = Epochs(terms.folder.epochs, at.epoch, totals)
         self.dashboard = Dashboard(terms, at.step) if terms.log.tensorboard else None
-        self.progress = Progress(at.step, None) if terms.log.progress else None
+        self.progress = Progress(at.step, total) if terms.log.progress else None
         self.extra: dict[str, float] = {}  # goes into the next row
         self._waiting: list[tuple[float, Row]] = []  # rows whose values may still be on the device
         self._unviewed: list[tuple[float, Row]] = []
@@ -74,9 +75,9 @@ class Recorder:
                 self._view(last)
 
     def _measure(self, now: float) -> None:
-        self.extra["perf/samples_per_second"] = self._speed = self._current_speed()
+        self.extra["work/samples_per_second"] = self._speed = self._current_speed()
         if (peak := devices.peak_memory(self._device)) is not None:
-            self.extra["perf/peak_memory_mib"] = peak / 2**20
+            self.extra["work/peak_memory_mib"] = peak / 2**20
         self._tallies, self._measured = ([0.0, 0.0], [0.0, 0.0]), now
 
     def _current_speed(self) -> float:

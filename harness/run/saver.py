@@ -90,7 +90,7 @@ class Saver:
             return
         self.committed, self._retry_seconds = step, FIRST_RETRY_SECONDS
         self._may_be_infinite &= set(content.non_finite)
-        self.cost = {"perf/checkpoint_stall_ms": 1e3 * stall, "perf/checkpoint_write_ms": 1e3 * seconds}
+        self.cost = {"work/checkpoint_stall_ms": 1e3 * stall, "work/checkpoint_write_ms": 1e3 * seconds}
 
     def require(self, step: int) -> None:
         if self.committed != step:

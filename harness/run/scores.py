@@ -4,14 +4,15 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from harness.config.settings import wants_highest
+from harness import console
+from harness.config.settings import known_mode, wants_highest
 from harness.errors import InputError
 
 
 class Ranking:
     def __init__(self, monitor: str | None, mode: str | None, best: dict[str, Any] | None = None) -> None:
         self._monitor = None if monitor is None else monitored(monitor)
-        self._mode = mode
+        self._mode, self._spoken = mode, False
         self.best = best if best and self._monitor in (None, best["monitor"]) else None
 
     def _key(self, scores: Mapping[str, float]) -> str | None:
@@ -27,12 +28,23 @@ class Ranking:
         return -scores[key] if wants_highest(key, self._mode) else scores[key]
 
     def see(self, step: int, scores: Mapping[str, float]) -> None:
+        self._speak_of(scores)
         if (cost := self.cost(scores)) is None or (key := self._key(scores)) is None:
             return
         so_far = self.cost({key: self.best["value"]}) if self.best and self.best["monitor"] == key else None
         if so_far is None or cost < so_far:
             mode = "max" if wants_highest(key, self._mode) else "min"
             self.best = {"monitor": key, "mode": mode, "value": scores[key], "step": step}
+
+    def _speak_of(self, scores: Mapping[str, float]) -> None:
+        """Say once if the choice of the best checkpoint may not be the one that was meant."""
+        if self._spoken or not any(key.startswith("val") for key in scores):
+            return
+        self._spoken, key = True, self._key(scores)
+        if key is None and self._monitor:
+            console.warn(f"{self._monitor} is monitored, and the scores are {console.some(scores)}. Check its name.")
+        elif key and not (self._mode or known_mode(key)):
+            console.warn(f"The highest {key} counts as the best. If lower is better, set the mode (eval.mode) to min.")
 
 
 def monitored(name: str) -> str:

@@ -53,7 +53,8 @@ class SeamWatch:
         oldest = min((row.get("attempt", 0) for row in earlier.values()), default=number)
         involved = [numerics, *(one.numerics for one in attempts if one.number >= oldest)]
         exact = all(one.get("trainer.deterministic") and not provenance.changes(one, numerics) for one in involved)
-        self._check = seams.SeamCheck(before, earlier, exact, differing)
+        splits = {(one.get("ranks"), one.get("trainer.micro_batches")) for one in involved}
+        self._check = seams.SeamCheck(before, earlier, exact, differing, regrouped=len(splits) > 1)
         self._open = bool(attempts or differing)
         self._noted = False
 

@@ -14,6 +14,7 @@ from harness.folder import RunFolder
 from harness.pulse import Pulse
 from harness.ranks import Ranks
 from harness.run.attempt import Attempt
+from harness.run.scores import monitored
 from harness.run.terms import Terms
 from harness.training import schedules
 from harness.training.schedules import Plan
@@ -81,7 +82,7 @@ def check(config: Config, attempt: Attempt, plan: Plan, data: Splits) -> None:
             "Point data.root at the same data. To go on with this data in a new run: "
             + console.command("train", override("fork", str(folder)), override("data.root", config.data["root"]))
         )
-    attempt.notes.update(optimizer=config.optimizer, scheduler=config.scheduler)
+    attempt.notes.update(optimizer=config.optimizer, scheduler=config.scheduler, seed=config.seed)
     if attempt.restored:
         _check_length(config, attempt, plan)
     elif plan.total <= attempt.step:
@@ -91,18 +92,23 @@ def check(config: Config, attempt: Attempt, plan: Plan, data: Splits) -> None:
         )
     if config.trainer.stop_at is not None and config.trainer.stop_at < attempt.step:
         raise InputError(f"trainer.stop_at={config.trainer.stop_at} is past: the run is at step {attempt.step}.")
-    watched = {"eval.monitor": config.eval.monitor}
-    if kind_of(config.scheduler) == "plateau" and not schedules.plateau_monitor(config).startswith("train/"):
-        watched["scheduler.monitor"] = config.scheduler["monitor"]
-    for key, monitor in watched.items():
-        if monitor and "val" not in data.named:
-            raise InputError(f"{key}={monitor} needs validation data. Add data.val_fraction=0.1.")
+    for setting, key in watched_scores(config).items():
+        if "val" not in data.named:
+            raise InputError(f"{setting}={key} needs validation data. Add data.val_fraction=0.1.")
+
+
+def watched_scores(config: Config) -> dict[str, str]:
+    """The validation scores that settings ask for."""
+    watched = {"eval.monitor": monitored(config.eval.monitor)} if config.eval.monitor else {}
+    if kind_of(config.scheduler) == "plateau" and not (key := schedules.plateau_monitor(config)).startswith("train/"):
+        watched["scheduler.monitor"] = key
+    return watched
 
 
 def _check_length(config: Config, attempt: Attempt, plan: Plan) -> None:
     folder = attempt.terms.folder
     old = with_defaults(folder.settings())["trainer"]
-    before = Plan.of(old["epochs"], old["max_steps"], plan.batching, plan.origin).total
+    before = max(attempt.step, Plan.of(old["epochs"], old["max_steps"], plan.batching, plan.origin).total)
     if before == plan.total:
         return
     key = "max_steps" if config.trainer.max_steps != old["max_steps"] else "epochs"
@@ -125,11 +131,6 @@ def _check_length(config: Config, attempt: Attempt, plan: Plan) -> None:
 
 def remedy(complaint: str) -> str | None:
     """One of PyTorch's complaints in terms of the setting that cures it."""
-    if "Expected more than 1 value per channel" in complaint:
-        return (
-            "BatchNorm was given a single sample. Choose data.batch_size, trainer.micro_batches and the "
-            "number of ranks so that no piece has one, or add data.drop_last=true."
-        )
     if "does not have a deterministic implementation" in complaint:
         return f"{complaint.partition(', but')[0]}. To train without equal bits: trainer.deterministic=false"
     return None

@@ -1,5 +1,6 @@
 """From a config to the model, the task and the optimizers."""
 
+import functools
 import inspect
 import math
 from typing import Any
@@ -14,10 +15,11 @@ from harness.config.settings import kind_of, options_of
 from harness.errors import InputError
 from harness.models import mlp, resnet
 from harness.randomness import Stream
-from harness.training import targets, tasks
+from harness.training import rehearsal, targets, tasks
 from harness.training.splits import Splits
 
 _OPTIMIZERS = {"sgd": "torch.optim.SGD", "adam": "torch.optim.Adam", "adamw": "torch.optim.AdamW"}
+_METHODS = {"loss": ("model", "batch", "objective"), "evaluate": ("model", "batch")}
 
 
 def model(config: Config, data: Splits) -> nn.Module:
@@ -28,7 +30,7 @@ def model(config: Config, data: Splits) -> nn.Module:
         built = targets.build("model", options, config.data["root"])
         if not isinstance(built, nn.Module):
             raise InputError(f"model._target_ gave a {type(built).__name__}. It must give an nn.Module.")
-        return built
+        return built if built.training else built.train()  # as pretrained models come; frozen parts may stay
     shape = data.pair()[0].shape[1:]
     outputs = 0 if kind == "gan" else data.outputs()
     Stream(config.seed, "model").seek()
@@ -45,7 +47,7 @@ def model(config: Config, data: Splits) -> nn.Module:
     return resnet.resnet50(shape[0], wanted, options["stem"])
 
 
-def task(config: Config, data: Splits) -> tasks.Task:
+def task(config: Config, data: Splits, device: torch.device) -> tasks.Task:
     kind, options = kind_of(config.task), options_of(config.task)
     if kind == "custom":
         Stream(config.seed, "task").seek()
@@ -53,6 +55,16 @@ def task(config: Config, data: Splits) -> tasks.Task:
         for method in ["loss", *(["evaluate"] if len(data.named) > 1 else [])]:
             if not callable(getattr(built, method, None)):
                 raise InputError(f"The task {options['_target_']} has no {method} method. Give it one.")
+            try:
+                inspect.signature(getattr(built, method)).bind(*_METHODS[method])
+            except TypeError:
+                raise InputError(f"The task's {method} method must take ({', '.join(_METHODS[method])}).") from None
+        if isinstance(built, nn.Module) and any(one.requires_grad for one in built.parameters()):
+            raise InputError(
+                "The task has parameters that would never be trained. Move them into the model, or freeze them."
+            )
+        if isinstance(built, nn.Module):
+            built.to(device)
         return built
     if kind == "gan" or (kind == "auto" and kind_of(config.model) == "gan"):
         return tasks.Gan()
@@ -64,20 +76,10 @@ def task(config: Config, data: Splits) -> tasks.Task:
     return tasks.Regress() if kind == "regress" or (kind == "auto" and real_targets) else tasks.Classify(**options)
 
 
-def place(model: nn.Module, task: tasks.Task, config: Config, data: Splits, device: torch.device) -> None:
+def place(applied: tasks.Applied, config: Config, data: Splits, device: torch.device) -> None:
     """Move the model to its device and memory format, and give lazy layers their shapes."""
-
-    def try_out() -> None:
-        Stream(config.seed, "trial", devices=devices.seeders([device])).seek()
-        modes = [(module, module.training) for module in model.modules()]
-        try:
-            with torch.no_grad():
-                for objective in tasks.objectives_of(task, model):
-                    task.loss(model.eval(), data.train.first(2), objective)
-        finally:
-            for module, mode in modes:
-                module.training = mode
-
+    model = applied.model
+    try_out = functools.partial(rehearsal.try_out, applied, data.train, 2, config.seed, device)
     if config.strategy != "fsdp":  # FSDP moves each layer as it shards it
         model.to(device)
     if any(map(nn.parameter.is_lazy, model.parameters())):
@@ -109,8 +111,8 @@ def _set_format(model: nn.Module, data: Splits, memory_format: torch.memory_form
 
 def optimizer(config: Config, module: nn.Module, device: torch.device) -> Optimizer:
     kind, options = kind_of(config.optimizer), options_of(config.optimizer)
-    trained: Any = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    if not trained:
+    trained: Any = list(module.parameters())  # frozen ones too, so that a fork can thaw them
+    if not any(parameter.requires_grad for parameter in trained):
         raise InputError("The model has no parameter to train. Check requires_grad.")
     if kind == "custom":
         target = targets.locate("optimizer._target_", options["_target_"])
@@ -137,5 +139,5 @@ def start_momentum(built: Optimizer) -> None:
     for group in built.param_groups:
         if type(built) is torch.optim.SGD and group["momentum"] and group["fused"] and not group["dampening"]:
             for parameter in group["params"]:
-                if built.state[parameter].get("momentum_buffer") is None:
+                if parameter.requires_grad and built.state[parameter].get("momentum_buffer") is None:
                     built.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)

@@ -13,21 +13,17 @@ from harness.errors import InputError
 from harness.pulse import Pulse
 from harness.randomness import Stream
 from harness.ranks import Ranks
-from harness.training import step
+from harness.training import rehearsal, step
 from harness.training.splits import Split
 
 
-@torch.no_grad()
 def score(
     applied: nn.Module, split: Split, config: Config, device: torch.device, ranks: Ranks, pulse: Pulse
 ) -> dict[str, float]:
     stream = Stream(config.seed, "evaluation", ranks.rank, devices=devices.seeders([device]))
     spans = Batching(len(split), config.data["batch_size"]).spans()
-    modes = [(module, module.training) for module in applied.modules()]
-    buffers = [(buffer, buffer.clone()) for buffer in applied.buffers()]
     found: dict[str, list[torch.Tensor]] = defaultdict(list)
-    applied.eval()
-    with pulse.patient():
+    with pulse.patient(), rehearsal.traceless(applied):
         for number, batch in enumerate(step.pieces(split, config, ranks, np.arange(len(split)), spans, None)):
             stream.seek(number)
             for inputs, weight in batch:
@@ -36,15 +32,10 @@ def score(
                 for key, value in values.items() if weight else ():
                     found[key].append(_per_sample(key, value))
             pulse.beat()
-    for module, mode in modes:
-        module.training = mode
-    for buffer, before in buffers:  # some layers update theirs in any mode
-        if buffer.shape == before.shape and buffer.is_contiguous():
-            buffer.copy_(before)
     mine = {key: torch.cat(parts).cpu().double() for key, parts in found.items()}
     sums = ranks.gather({key: (float(values.numpy().sum()), len(values)) for key, values in mine.items()})
     return {
-        key: sum(one[key][0] for one in sums if key in one) / sum(one[key][1] for one in sums if key in one)
+        key: sum(one[key][0] for one in sums if key in one) / max(1, sum(one[key][1] for one in sums if key in one))
         for key in sums[0]
     }
 
@@ -52,4 +43,4 @@ def score(
 def _per_sample(key: str, value: torch.Tensor) -> torch.Tensor:
     if not isinstance(value, torch.Tensor) or not value.dim():
         raise InputError(f"The task's evaluate method gave one {key} for a batch. Give one for each sample.")
-    return value.float().reshape(len(value), -1).mean(1)
+    return value.float() if value.dim() == 1 else value.float().flatten(1).mean(1)

@@ -1,5 +1,6 @@
 """The optimizer settings that a fork takes over from its checkpoint."""
 
+import inspect
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from harness.config import schema
 from harness.config.schema import Config
 from harness.config.settings import kind_of
 from harness.errors import InputError
+from harness.training import targets
 
 MOMENTS = ("momentum_buffer", "exp_avg", "exp_avg_sq", "square_avg")
 
@@ -74,15 +76,13 @@ def optimizer_settings(config: Config, typed: Collection[str]) -> dict[str, Any]
 
 def _settings_in(source: Foreign, config: Config, typed: Collection[str]) -> dict[str, Any]:
     groups = [group for one in source.optimizers.values() for group in one["param_groups"]]
-    # A schedule starts from the first rate. Starting it from the current one would decay that twice.
-    scheduled = kind_of(config.scheduler) not in ("constant", "plateau")
-    rate = next((key for key in ("max_lr", "initial_lr") if scheduled and key in groups[0]), "lr")
-    plain = [{**{k: _plain(v) for k, v in group.items()}, "lr": _plain(group.get(rate))} for group in groups]
+    plain = [_group_settings(config, group) for group in groups]
     kind, current = _kind(groups[0]), kind_of(config.optimizer)
     if kind == "adam" and groups[0].get("decoupled_weight_decay", current == "adamw"):
         kind = "adamw"
     if current == "custom":
-        keys, settings = [key for key in config.optimizer if key in groups[0]], dict(config.optimizer)
+        arguments = inspect.signature(targets.locate("optimizer._target_", config.optimizer["_target_"])).parameters
+        keys, settings = [key for key in plain[0] if key in arguments], dict(config.optimizer)
     elif kind != "custom":
         keys, settings = list(schema.GROUPS["optimizer"][kind].__annotations__), {"_kind_": kind}
     elif "optimizer" in typed:
@@ -100,6 +100,23 @@ def _settings_in(source: Foreign, config: Config, typed: Collection[str]) -> dic
                 f"one. Choose it with optimizer.{key}=VALUE."
             )
     return {**settings, **{key: plain[0][key] for key in keys if key in plain[0]}}
+
+
+def _group_settings(config: Config, group: Mapping[str, Any]) -> dict[str, Any]:
+    # A schedule starts from the first rate. Starting it from the current one would decay that twice.
+    scheduled = kind_of(config.scheduler) not in ("constant", "plateau")
+    rate = next((key for key in ("max_lr", "initial_lr") if scheduled and key in group), "lr")
+    return {key: _plain(group[rate] if key == "lr" else value) for key, value in optimizers.settings_of(group).items()}
+
+
+def pass_on_groups(config: Config, saved: list[dict[str, Any]], live: Optimizer) -> None:
+    """Give each of a custom optimizer's groups its own saved settings, which one config cannot hold."""
+    if kind_of(config.optimizer) != "custom" or len(saved) != len(live.param_groups):
+        return
+    groups = [_group_settings(config, group) for group in saved]
+    typed = [key for key, value in config.optimizer.items() if groups[0].get(key) != value]
+    for mine, theirs in zip(live.param_groups, groups, strict=True):
+        mine.update({key: value for key, value in theirs.items() if key in mine and key not in typed})
 
 
 def _plain(value: Any) -> Any:

@@ -52,7 +52,7 @@ class Parent:
     def report(self) -> dict[str, Any]:
         lines = [f"From {self._path}: restored {', '.join(self._restored)}."]
         if self._lacked:
-            lines.append(f"It lacks what fits {', '.join(self._lacked)}, which starts afresh.")
+            lines.append(f"Starting afresh, because it lacks them: {', '.join(self._lacked)}.")
         if unused := [name for name in self._unused if name not in self._restored]:
             lines.append(f"Not used: {console.some(unused)}.")
         if self.step and not self.keeps_schedule:
@@ -79,6 +79,8 @@ class _Checkpoint(Parent):
         super().__init__(config, path)
         self._found, self._saved = found, Saved.at(path, found)
         self.step, self._unused = found.step, list(found.kinds)
+        if config.data["val_fraction"] and found.notes["seed"] != config.seed:
+            console.warn("Another seed holds out other samples, and the parent has trained on some of them.")
         before = found.notes["optimizer"]
         self._same_optimizer = inheritance.family(before) == inheritance.family(config.optimizer)
         # The other schedules are functions of the step, and need no state.
@@ -124,7 +126,7 @@ class _File(Parent):
         if config.fork:
             self.step, self._unused = content.step or 0, [*content.optimizers, *content.unused]
             if content.step is None:
-                self._lacked.append("the step count")
+                self._lacked.append("a step count")
 
     def _restore(self, state: State, name: str) -> bool:
         if name == "model":
@@ -132,20 +134,22 @@ class _File(Parent):
             return True
         if state.kinds[name] != "optimizer":
             return False
-        wanted = inheritance.family(self._config.optimizer)
-        fitting = {
-            key: one for key, one in self._optimizers.items() if inheritance.is_of(one, wanted, state.objects[name])
-        }
+        live, wanted = state.objects[name], inheritance.family(self._config.optimizer)
+        fitting = {key: one for key, one in self._optimizers.items() if inheritance.is_of(one, wanted, live)}
         for key, one in fitting.items():
             if (by_name := self._by_name(one, state, name)) is not None:
-                self._restore_optimizer(state, name, Saved.of({name: by_name}, {name: "optimizer"}))
+                groups = optimizers.capture(live, state.names_in(name))["param_groups"]
+                saved = Saved.of({name: {"state": by_name, "param_groups": groups}}, {name: "optimizer"})
+                self._restore_optimizer(state, name, saved)
+                inheritance.pass_on_groups(self._config, one["param_groups"], live)
                 del self._optimizers[key]
                 self._unused.remove(key)
                 return True
-        if fitting:
+        for key, one in fitting.items():
+            sizes = [[len(group["params"]) for group in groups] for groups in (one["param_groups"], live.param_groups)]
             raise InputError(
-                f"Cannot match {console.some(fitting)} in {self._path} to the parameters of {name}: it has "
-                "other shapes, or groups without names. To take the weights alone, use init_from= for fork=."
+                f"Cannot tell which parameters {key} in {self._path} belongs to: its groups hold {sizes[0]} of them, "
+                f"and this run's {sizes[1]}. To take the weights alone, use init_from= instead of fork=."
             )
         return False
 
@@ -160,20 +164,17 @@ class _File(Parent):
         if all(isinstance(label, str) for label in labels):
             theirs = [f"model.{self._rename(label)}" for label in labels]
         elif len(groups) == 1:  # the positions are those of the file's own model, whose layers may be reordered
-            listed = [f"model.{self._rename(key)}" for key in self._content.weights]
-            everything = dict(state.named_parameters())
-            theirs = [one for one in listed if one in (live if len(keys) == len(live) else everything)]
+            theirs = [one for key in self._content.weights if (one := f"model.{self._rename(key)}") in live]
+            theirs = [one for one in theirs if len(keys) == len(live) or live[one].requires_grad]
         else:
-            return None
-        if len(theirs) != len(keys) or live.keys() - set(theirs):
+            alike = [len(one["params"]) for one in groups] == [len(one["params"]) for one in optimizer.param_groups]
+            theirs = names if alike else []
+        if len(theirs) != len(keys) or not live.keys() >= set(theirs):
             return None
         found = {one: values.get(key) or values.get(str(key)) for one, key in zip(theirs, keys, strict=True)}
-        kept = {one: inheritance.modernised(held) for one, held in found.items() if held and one in live}
-        for one, held in kept.items():
-            if any(held[key].shape != live[one].shape for key in inheritance.MOMENTS if key in held):
-                return None
-        mine = optimizers.capture(optimizer, names)["param_groups"]
-        return {"state": kept, "param_groups": mine}
+        kept = {one: inheritance.modernised(held) for one, held in found.items() if held}
+        moments = [(held[key], live[one]) for one, held in kept.items() for key in inheritance.MOMENTS if key in held]
+        return kept if all(moment.shape == parameter.shape for moment, parameter in moments) else None
 
 
 def load_weights(model: torch.nn.Module, weights: Mapping[str, Any], skip: list[str]) -> Callable[[str], str]:

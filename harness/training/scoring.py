@@ -28,19 +28,17 @@ def score_checkpoint(config: Config, source: Path | tuple[Path, Manifest]) -> di
     scores = {}
     with devices.numerics(config.trainer.deterministic, config.trainer.threads or torch.get_num_threads()):
         data = splits.load(config, device)
-        task, model = build.task(config, data), build.model(config, data)
+        task, model = build.task(config, data, device), build.model(config, data)
         if not hasattr(task, "evaluate"):
             raise InputError("The task has no evaluate method, so there is nothing to score. Give it one.")
-        build.place(model, task, config, data, device)
+        build.place(applied := tasks.Applied(model, task), config, data, device)
         if found and "task" in found.kinds and hasattr(task, "load_state_dict"):
             task.load_state_dict(found.value("task"))
-        if isinstance(task, torch.nn.Module):
-            task.to(device)
         if not (names := [name for name in data.named if name != "train"]):
             console.say("There is no validation or test data, so these scores are of the training data.")
         for suffix, state in weights.items():
             parents.load_weights(model, state, [])
             for name in names or ["train"]:
-                values = evaluate.score(tasks.Applied(model, task), data.named[name], config, device, Ranks(), Pulse())
+                values = evaluate.score(applied, data.named[name], config, device, Ranks(), Pulse())
                 scores.update({f"{name}{suffix}/{key}": value for key, value in values.items()})
     return scores

@@ -121,7 +121,10 @@ def _own(options: schema.OwnData, seed: int, device: torch.device) -> Splits:
     for name, node in {"train": options.train, "val": options.val, "test": options.test}.items():
         if node and node.get("_target_"):
             Stream(seed, "dataset", name).seek()
-            dataset = targets.build(f"data.{name}", node, options.root)
+            try:
+                dataset = targets.build(f"data.{name}", node, options.root)
+            except FileNotFoundError as problem:
+                raise InputError(f"Cannot build data.{name}: {problem}. Check its path and data.root.") from None
             splits.add(name, samples.of_dataset(dataset, seed, options.workers, collate, device))
             splits.fingerprint[f"length of data.{name}"] = len(dataset)
             if isinstance(classes := getattr(dataset, "classes", None), list | tuple):

@@ -23,10 +23,14 @@ from harness.training.splits import Split
 Pieces = list[tuple[Any, float]]  # this rank's micro-batches, each with its fraction of the global batch
 
 
+def largest_piece(config: Config, ranks: Ranks) -> int:
+    return -(-config.data["batch_size"] // (ranks.size * config.trainer.micro_batches))
+
+
 def pieces(
     split: Split, config: Config, ranks: Ranks, indices: np.ndarray, spans: Iterable[slice], epoch: int | None
 ) -> Iterator[Pieces]:
-    most = -(-config.data["batch_size"] // (ranks.size * config.trainer.micro_batches))
+    most = largest_piece(config, ranks)
     planned, ahead = itertools.tee(order.shares(span, ranks.rank, ranks.size, most) for span in spans)
     batches = split.source.batches(split.indices[indices], (span for one in ahead for span, _ in one), epoch)
     for shares in planned:
@@ -48,16 +52,16 @@ class Update:
     def __init__(
         self,
         forward: Any,
-        model: nn.Module,
+        modules: list[nn.Module],
         objectives: list[Objective],
         scaler: torch.amp.GradScaler | None,
         config: Config,
         device: torch.device,
         ranks: Ranks,
     ) -> None:
-        self._forward, self._model, self._objectives, self._scaler = forward, model, objectives, scaler
+        self._forward, self._modules, self._objectives, self._scaler = forward, modules, objectives, scaler
         self._config, self._device, self._ranks = config, device, ranks
-        self._parameters = list(model.parameters())
+        self._parameters = [parameter for module in modules for parameter in module.parameters()]
         if (scaler or ranks.size > 1) and any(one.needs_closure for one in objectives):
             raise InputError("This optimizer reruns the model, which needs one process and no fp16.")
 
@@ -71,7 +75,7 @@ class Update:
         if self._scaler:
             self._scaler.update()
         if self._ranks.size > 1:  # a checkpoint holds one set of running statistics
-            self._ranks.follow_leader(self._model.buffers())
+            self._ranks.follow_leader(buffer for module in self._modules for buffer in module.buffers())
         if (first := self._objectives[0]).name is not None:
             total = sum(logged[f"{one.prefix}loss"] for one in self._objectives)
             logged = {"train/loss": total, "train/lr": logged[f"{first.prefix}lr"], **logged}

@@ -49,7 +49,9 @@ def build(key: str, node: Mapping[str, Any], root: str, *arguments: Any) -> Any:
     target = locate(f"{key}._target_", node["_target_"])
     if not callable(target):
         raise InputError(f"{key}._target_={node['_target_']} cannot be called. Name a class or a function.")
-    options = {name: value(f"{key}.{name}", item) for name, item in node.items() if name != "_target_"}
+    given = {name: item for name, item in node.items() if name not in ("_target_", "_convert_", "_recursive_")}
+    nested = node.get("_recursive_", True)
+    options = {name: value(f"{key}.{name}", item) if nested else item for name, item in given.items()}
     arguments = (*arguments, *options.pop("_args_", ()))
     if options.pop("_partial_", False):
         return functools.partial(target, *arguments, **options)

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from harness.errors import InputError
 
+_PADDING = -100  # the label that cross_entropy ignores
+
 
 class Task(Protocol):
     """A task with several objectives also has `objectives`: for each name, the submodule that it trains."""
@@ -25,26 +27,34 @@ class Classify:
         self._smoothing = label_smoothing
 
     def loss(self, model: nn.Module, batch: Any, objective: str | None) -> dict[str, Tensor]:
-        inputs, labels = batch
-        return {"loss": F.cross_entropy(model(inputs), _labels(labels), label_smoothing=self._smoothing)}
+        return {"loss": F.cross_entropy(*_logits_and_labels(model, batch), label_smoothing=self._smoothing)}
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        inputs, labels = batch
-        logits, labels = model(inputs), _labels(labels)
-        right = logits.argmax(1) == (labels.argmax(1) if labels.is_floating_point() else labels)
-        return {"loss": F.cross_entropy(logits, labels, reduction="none"), "accuracy": right}
-
-
-def _labels(labels: Tensor) -> Tensor:
-    return labels if labels.is_floating_point() else labels.long()
+        logits, labels = _logits_and_labels(model, batch)
+        losses = F.cross_entropy(logits, labels, reduction="none")
+        classes = labels.argmax(1) if labels.is_floating_point() else labels
+        counted = classes != _PADDING
+        return {"loss": losses[counted], "accuracy": (logits.argmax(1) == classes)[counted]}
 
 
 class Regress:
     def loss(self, model: nn.Module, batch: Any, objective: str | None) -> dict[str, Tensor]:
-        return {"loss": F.mse_loss(*_aligned(model(batch[0]), batch[1]))}
+        return {"loss": F.mse_loss(*_aligned(_outputs(model, batch[0]), batch[1]))}
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        return {"loss": F.mse_loss(*_aligned(model(batch[0]), batch[1]), reduction="none")}
+        return {"loss": F.mse_loss(*_aligned(_outputs(model, batch[0]), batch[1]), reduction="none")}
+
+
+def _outputs(model: nn.Module, inputs: Tensor) -> Tensor:
+    if inputs.dtype == torch.float64:  # what NumPy gives unless told otherwise
+        inputs = inputs.to(next(model.parameters()).dtype)
+    return model(inputs)
+
+
+def _logits_and_labels(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+    logits, labels = _outputs(model, batch[0]), batch[1]
+    probabilities = labels.is_floating_point() and labels.shape == logits.shape
+    return logits, labels.float() if probabilities else labels.long()
 
 
 def _aligned(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,7 +86,7 @@ class Gan:
         return {"taken_for_real": model.discriminator(real).sigmoid()}
 
 
-def objectives_of(task: Task, model: nn.Module) -> dict[str | None, nn.Module]:
+def _objectives(task: Task, model: nn.Module) -> dict[str | None, nn.Module]:
     """For each objective, in order, the part of the model that it trains."""
     if not (named := getattr(task, "objectives", None)):
         return {None: model}
@@ -93,6 +103,7 @@ class Applied(nn.Module):
     def __init__(self, model: nn.Module, task: Task) -> None:
         super().__init__()
         self.model = model
+        self.objectives = _objectives(task, model)
         self._loss, self._evaluate = task.loss, getattr(task, "evaluate", None)
 
     def forward(self, batch: Any, objective: str | None = None, scoring: bool = False) -> dict[str, Tensor]:

@@ -17,8 +17,7 @@ from harness.pulse import Pulse
 from harness.ranks import Ranks
 from harness.run.attempt import Attempt
 from harness.run.loop import Loop
-from harness.run.scores import monitored
-from harness.training import admission, build, evaluate, parents, schedules, splits, step, strategies, tasks
+from harness.training import admission, build, evaluate, parents, rehearsal, schedules, splits, step, strategies, tasks
 from harness.training.schedules import Plan
 
 FOREVER = float("inf")
@@ -59,7 +58,7 @@ class Trainer:
         console.say(f"Run {attempt.terms.folder} on {device}, from step {start}")
         with self.pulse.patient(FOREVER):  # nothing tells a download from a hang
             self.data = splits.load(config, device)
-            self.task = build.task(config, self.data)
+            self.task = build.task(config, self.data, device)
             self.applied = self._model()
         batching = Batching(len(self.data.train), config.data["batch_size"], config.data["drop_last"])
         if parent:
@@ -68,12 +67,12 @@ class Trainer:
         admission.check(config, attempt, self.plan, self.data)
         self._seen: set[tuple[float, ...]] = set()
         self._assemble(parent)
+        self._rehearse()
         attempt.begin(device, self.plan.total)
 
     def _model(self) -> tasks.Applied:
-        model = build.model(self.config, self.data)
-        build.place(model, self.task, self.config, self.data, self.device)
-        applied = tasks.Applied(model, self.task)
+        applied = tasks.Applied(build.model(self.config, self.data), self.task)
+        build.place(applied, self.config, self.data, self.device)
         if self.config.strategy == "fsdp":
             strategies.shard(applied, self.device, self.ranks)
         return applied
@@ -91,20 +90,18 @@ class Trainer:
         self.ema = self._model() if config.trainer.ema else None
         if self.ema:
             track(ema=self.ema.model.requires_grad_(False))
-        if isinstance(self.task, torch.nn.Module):
-            self.task.to(device)
         if hasattr(self.task, "state_dict"):
             track(task=self.task)
 
         objectives, self.schedulers = [], []
-        for name, module in tasks.objectives_of(self.task, model).items():
+        for name, module in self.applied.objectives.items():
             suffix = "" if name is None else f"_{name}"
             optimizer = build.optimizer(config, module, device)
             track(**{f"optimizer{suffix}": optimizer})
             if not self.attempt.restored:
                 build.start_momentum(optimizer)
             if config.ipex:  # it may copy the optimizer, so the scheduler comes after it
-                optimizer = devices.ipex_optimize(module, optimizer)
+                optimizer = devices.ipex_optimize(module, optimizer, config.precision)
                 self.attempt.state.objects[f"optimizer{suffix}"] = optimizer
             if scheduler := schedules.build(config, optimizer, self.plan):
                 track(**{f"scheduler{suffix}": scheduler})
@@ -125,7 +122,17 @@ class Trainer:
         forward: Any = strategies.replicate(self.applied) if config.strategy == "ddp" else self.applied
         if config.trainer.compile:
             forward = torch.compile(forward, dynamic=False)
-        self.update = step.Update(forward, model, objectives, scaler, config, device, self.ranks)
+        modules = [one for one in (model, self.task) if isinstance(one, torch.nn.Module)]
+        self.update = step.Update(forward, modules, objectives, scaler, config, device, self.ranks)
+
+    def _rehearse(self) -> None:
+        config, ranks = self.config, self.ranks
+        if rehearsal.has_single_sample(self.plan.batching, ranks.size, step.largest_piece(config, ranks)):
+            rehearsal.require_room_for_batch_norm(self.applied, self.data.train, config.seed, self.device)
+        if watched := admission.watched_scores(config):
+            scores = self._score("val", most=config.data["batch_size"])
+            for setting, key in watched.items():
+                _require(setting, key, scores)
 
     def run(self) -> None:
         config, attempt, plan = self.config, self.attempt, self.plan
@@ -160,8 +167,9 @@ class Trainer:
                 raise InputError(remedy) from None
             raise
 
-    def _score(self, split: str) -> dict[str, float]:
-        scores, data = {}, self.data.named[split]
+    def _score(self, split: str, most: int | None = None) -> dict[str, float]:
+        whole, scores = self.data.named[split], {}
+        data = splits.Split(whole.source, whole.indices[:most])
         for prefix, applied in {split: self.applied, f"{split}_ema": self.ema}.items():
             if applied:
                 found = evaluate.score(applied, data, self.config, self.device, self.ranks, self.pulse)
@@ -174,8 +182,6 @@ class Trainer:
         scores = self._score("val") if "val" in named else {}
         if "test" in named and self.config.eval.test and (last or "val" not in named):
             scores.update(self._score("test"))
-        if self.config.eval.monitor:
-            _require("eval.monitor", monitored(self.config.eval.monitor), scores)
         return scores
 
     def _watch_plateau(self, done: int, values: dict[str, Any]) -> None:
@@ -189,7 +195,7 @@ class Trainer:
             measured = float(plateau["total"]) / plateau["steps"]
             plateau.update(total=torch.zeros_like(plateau["total"]), steps=0)
         else:
-            measured = _require("scheduler.monitor", key, values if key in values else self._score("val"))
+            measured = (values if key in values else self._score("val"))[key]
         for scheduler in self.schedulers:
             scheduler.step(measured)
 

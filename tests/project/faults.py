@@ -114,3 +114,9 @@ def rearm_in_job(fault, number):
             count == 1 and len(list(Path().glob("runs/tiny/*"))) == number and Path(f"seen-{fault}").unlink()
         )
     )
+
+
+def die_while_taking_over():
+    from harness.run.recorder import Recorder
+
+    Recorder.__init__ = lambda *_: mine.FAULTS["kill"]()

@@ -187,3 +187,24 @@ class Loud(Net):
 
     def forward(self, x):
         return super().forward(x) * 30
+
+
+class Frozen(Net):
+    """As a pretrained model comes: in eval mode."""
+
+    def __init__(self):
+        super().__init__()
+        self.body.requires_grad_(False)
+        self.eval()
+
+
+class Rebinding(Net):
+    """Replaces a buffer in every forward pass, even in eval mode."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("level", torch.zeros(()))
+
+    def forward(self, x):
+        self.level = 0.9 * self.level + 0.1 * x.mean()
+        return super().forward(x - self.level)

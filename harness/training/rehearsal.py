@@ -1,0 +1,68 @@
+"""Forward passes that train nothing, to find out early what would otherwise fail late."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from harness import devices
+from harness.data import order
+from harness.errors import InputError
+from harness.randomness import Stream
+from harness.training import tasks
+from harness.training.splits import Split
+
+
+@contextlib.contextmanager
+def traceless(model: nn.Module) -> Iterator[None]:
+    """Eval mode, after which the modes and the buffers are as they were. Some layers update theirs in any mode."""
+    modes = [(module, module.training) for module in model.modules()]
+    buffers = [
+        (module, name, buffer, buffer.clone())
+        for module in model.modules()
+        for name, buffer in module._buffers.items()
+        if buffer is not None and not nn.parameter.is_lazy(buffer) and 0 not in buffer.stride()
+    ]
+    try:
+        with torch.no_grad():
+            model.eval()
+            yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+        for module, name, buffer, before in buffers:
+            module._buffers[name] = buffer
+            buffer.detach().copy_(before.detach())
+
+
+def try_out(applied: tasks.Applied, split: Split, samples: int, seed: int, device: torch.device) -> None:
+    Stream(seed, "rehearsal", devices=devices.seeders([device])).seek()
+    with traceless(applied):
+        for objective in applied.objectives:
+            applied(split.first(samples), objective)
+
+
+def has_single_sample(batching: order.Batching, ranks: int, most: int) -> bool:
+    """Whether any rank's micro-batch will hold just one sample."""
+    sizes = {min(batching.size, batching.samples), 0 if batching.drop_last else batching.samples % batching.size} - {0}
+    shares = (order.shares(slice(0, size), rank, ranks, most) for size in sizes for rank in range(ranks))
+    return any(span.stop - span.start == 1 for share in shares for span, _ in share)
+
+
+def require_room_for_batch_norm(applied: tasks.Applied, split: Split, seed: int, device: torch.device) -> None:
+    """BatchNorm can do with one sample only where that has several positions."""
+
+    def look(module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        if inputs[0].numel() == inputs[0].shape[1]:
+            raise InputError(
+                "BatchNorm would be given a single sample. Choose data.batch_size, trainer.micro_batches and the "
+                "number of ranks so that no piece has just one, or add data.drop_last=true."
+            )
+
+    layers = [one for one in applied.modules() if isinstance(one, nn.modules.batchnorm._BatchNorm) and one.training]
+    with contextlib.ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(look))
+        if layers:
+            try_out(applied, split, 1, seed, device)
