@@ -1,5 +1,6 @@
 """Saving and restoring ResNet-50 with its momentum: checkpoints.py DEVICE REPEATS. speed.py runs it."""
 
+import functools
 import logging
 import sys
 import time
@@ -14,6 +15,7 @@ from torch import nn
 from harness import console, devices
 from harness.config.schema import CheckpointConfig, LogConfig
 from harness.folder import RunFolder
+from harness.launch import process
 from harness.models.resnet import resnet50
 from harness.run.attempt import Attempt
 from harness.run.terms import Terms
@@ -49,12 +51,8 @@ def save(attempt):
     return attempt.settle
 
 
-def restore(path, **objects):
-    attempt = attempt_in(path, **objects)
-    assert attempt.restored and not attempt.state.differences(attempt.restored)
-
-
 def saving(device, repeats):
+    devices.keep_freed_memory()  # as in training, and for every contender
     model = resnet50(3, 10, "imagenet").to(device, memory_format=torch.channels_last)
     optimizer, step = trained(model, torch.randn(32, 3, 32, 32, device=device))
     (attempt := attempt_in("resnet", model=model, optimizer=optimizer)).begin(device)
@@ -67,8 +65,9 @@ def saving(device, repeats):
         "harness": lambda: save(attempt),
         "torch.save": lambda: torch.save(state(), "state.pt") or (lambda: None),
         "dcp.async_save": lambda: dcp.async_save(state(), checkpoint_id="dcp").result,
-        "dcp.async_save, cached buffers": lambda: dcp.async_save(state(), storage_writer=cached).result,
     }
+    if devices.pins_memory(device):  # without pinned memory, DCP cannot reuse its buffers
+        savers["dcp.async_save, cached buffers"] = lambda: dcp.async_save(state(), storage_writer=cached).result
 
     def measure(start):
         usual = seconds(lambda: [step() for _ in range(STEPS_AFTER)])
@@ -86,17 +85,26 @@ def saving(device, repeats):
     for index, title in enumerate(titles):
         show(title, {name: [one[index] for one in values[1:]] for name, values in results.items()}, "torch.save")
 
-    def load():
-        content = torch.load("state.pt")
-        model.load_state_dict(content["model"]), optimizer.load_state_dict(content["optimizer"])
-
     attempt.close(None)
-    loaders = {
-        "harness, with every check": lambda: restore("resnet", model=model, optimizer=optimizer),
-        "torch.load": load,
-    }
-    results = interleaved({name: lambda one=one: 1e3 * seconds(one) for name, one in loaders.items()}, 2 * repeats)
-    show("Restoring it, ms", results, "torch.load")
+
+
+def load(model, optimizer):
+    content = torch.load("state.pt")
+    model.load_state_dict(content["model"]), optimizer.load_state_dict(content["optimizer"])
+
+
+def restore(model, optimizer):
+    attempt = attempt_in("resnet", model=model, optimizer=optimizer)
+    assert attempt.restored and not attempt.state.differences(attempt.restored)
+
+
+def restoring(device, how):
+    """Milliseconds in a new process, as in a real resume, and then in one whose memory is already mapped."""
+    devices.keep_freed_memory()
+    model = resnet50(3, 10, "imagenet").to(device, memory_format=torch.channels_last)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4, momentum=0.9, fused=True)
+    times = [1e3 * seconds(lambda: how(model, optimizer)) for _ in range(5)]
+    return times[0], min(times[1:])
 
 
 def growing(device, repeats):
@@ -113,9 +121,18 @@ def growing(device, repeats):
     show("The memory that saving adds, MiB", memory, "48 MiB")
 
 
+def main(device, repeats):
+    process.preload()
+    process.call(lambda: growing(device, repeats))
+    process.call(lambda: saving(device, repeats))
+    ways = {"harness, with every check": restore, "torch.load": load}
+    calls = {name: functools.partial(process.call, functools.partial(restoring, device, ways[name])) for name in ways}
+    results = interleaved(calls, 2 * repeats)
+    for index, title in enumerate(("Restoring it in a new process, ms", "Restoring it again in that process, ms")):
+        show(title, {name: [one[index] for one in values] for name, values in results.items()}, "torch.load")
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     with console.showing(logging.ERROR):
-        growing(torch.device(sys.argv[1]), int(sys.argv[2]))
-        devices.keep_freed_memory()  # as in training, and for every contender
-        saving(torch.device(sys.argv[1]), int(sys.argv[2]))
+        main(torch.device(sys.argv[1]), int(sys.argv[2]))

@@ -106,7 +106,7 @@ def lightning(model, make_optimizer, batches, criterion, device, steps):
     trainer = Trainer(
         accelerator=device, devices=1, max_steps=steps, logger=TensorBoardLogger("."), log_every_n_steps=1, **lean
     )
-    trainer.fit(module, batches)
+    trainer.fit(module, forever(batches, steps) if isinstance(batches, list) else batches)  # a list means many loaders
 
 
 def accelerate(model, make_optimizer, batches, criterion, device, steps):

@@ -44,10 +44,12 @@ class Writer:
 
         The one before must be done, since they share the buffers.
         """
-        copies = self._copy(tensors)
+        copies, unsorted = self._copy(tensors)
 
         def work() -> tuple[Manifest, float]:
             began = time.perf_counter()
+            for buffer in unsorted:
+                _put_channels_first(buffer)
             checked = dataclasses.replace(content, non_finite=self._non_finite(content, may_be_infinite))
             committed = self._write(checked, copies, before_commit)
             if self._ranks.leads:
@@ -60,21 +62,26 @@ class Writer:
         self._thread.shutdown()
         self._buffers.clear()
 
-    def _copy(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def _copy(self, tensors: Mapping[str, torch.Tensor]) -> tuple[dict[str, torch.Tensor], list[torch.Tensor]]:
+        """The copies, and those buffers among them whose values are still in channels_last order."""
         self._buffers = {name: self._buffers[name] for name in tensors if name in self._buffers}
-        copies, busy = {}, set()
+        copies, unsorted, busy = {}, [], set()
         for name, tensor in tensors.items():
             source, buffer = shards.local(tensor), self._buffers.get(name)
             pinned = devices.pins_memory(source.device)
             if buffer is None or buffer.shape != source.shape or buffer.dtype != source.dtype:
                 buffer = self._buffers[name] = torch.empty(source.shape, dtype=source.dtype, pin_memory=pinned)
-            buffer.copy_(source, non_blocking=pinned)
+            if not source.is_contiguous() and source.is_contiguous(memory_format=torch.channels_last):
+                unsorted.append(buffer)  # reordering takes twice as long as copying, so it is left to the thread
+                buffer.as_strided(source.shape, source.stride()).copy_(source, non_blocking=pinned)
+            else:
+                buffer.copy_(source, non_blocking=pinned)
             if pinned:
                 busy.add(source.device)
             copies[name] = shards.around(buffer, tensor) if shards.is_sharded(tensor) else buffer
         for device in busy:
             devices.synchronize(device)
-        return copies
+        return copies, unsorted
 
     def _write(
         self, content: Manifest, copies: dict[str, torch.Tensor], before_commit: Callable[[], object]
@@ -117,6 +124,15 @@ class Writer:
         before_commit()
         store.commit(staged, content)
         return content
+
+
+def _put_channels_first(buffer: torch.Tensor) -> None:
+    outputs, channels = buffer.shape[:2]
+    whole = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[buffer.element_size()]
+    values = buffer.view(whole).numpy().reshape(outputs, channels, -1)
+    before = values.reshape(outputs, -1, channels).copy()
+    for position in range(values.shape[2]):
+        values[:, :, position] = before[:, position]
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:

@@ -63,8 +63,6 @@ def shares(span: slice, rank: int, ranks: int, most: int) -> list[tuple[slice, f
     in it borrows two samples and counts for nothing.
     """
     size = span.stop - span.start
-    if ranks == 1 and size <= most:
-        return [(span, 1.0)]
     mine = _part(span, rank, ranks)
     count = -(-size // (ranks * most))
     pieces = (_part(mine, index, count) for index in range(count))

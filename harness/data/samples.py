@@ -24,7 +24,7 @@ class Tensors:
     def __init__(self, *tensors: torch.Tensor, device: torch.device | None = None) -> None:
         """Batches are moved to `device`, if one is given."""
         self.tensors = tensors
-        self._device = device
+        self._device = None if all(tensor.device == device for tensor in tensors) else device
 
     def __len__(self) -> int:
         return len(self.tensors[0])

@@ -207,17 +207,18 @@ class Attempt:
             self._guarded(recorder.flush)
         self.terms.ranks.decide(self._raise_failure)
         if (recorder or self.terms.sharded) and saver.committed != self.step:
-            state, tensors = self.state.capture()
-            notes = {**self.notes, "scores": self.scores, "best": self.ranking.best}
-            if recorder:
-                notes.update(epoch=dict(recorder.epochs.totals), loss=recorder.last.get(metrics.LOSS))
-            origin, kinds = dataclasses.asdict(self.origin), dict(self.state.kinds)
-            content = Manifest(self.step, self.epoch, self.offset, origin, self._number, notes, kinds, state)
-            content = dataclasses.replace(content, on_host=self.state.on_host(tensors))
-            saver.save(content, tensors, recorder.durability() if recorder else lambda: None)
+            saver.save(self._capture, recorder.durability() if recorder else lambda: None)
         if wait:
             self._guarded(saver.wait)
             self.terms.ranks.decide(self._raise_failure)
+
+    def _capture(self) -> tuple[Manifest, dict[str, torch.Tensor]]:
+        state, tensors = self.state.capture()
+        notes = {**self.notes, "scores": self.scores, "best": self.ranking.best}
+        if self.recorder:
+            notes.update(epoch=dict(self.recorder.epochs.totals), loss=self.recorder.last.get(metrics.LOSS))
+        where = self.step, self.epoch, self.offset, dataclasses.asdict(self.origin), self._number
+        return Manifest(*where, notes, dict(self.state.kinds), state, on_host=self.state.on_host(tensors)), tensors
 
     def settle(self) -> None:
         """Wait until the rows, and a checkpoint that is being written, are in their files."""

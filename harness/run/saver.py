@@ -50,9 +50,12 @@ class Saver:
         cost = self._ranking.cost(scores) if scores else None
         return cost is not None and step in policy.best({**self._costs, step: cost}, self._rules.keep_best)
 
-    def save(self, content: Manifest, tensors: Mapping[str, torch.Tensor], before_commit: Callable[[], Any]) -> None:
+    def save(
+        self, capture: Callable[[], tuple[Manifest, dict[str, torch.Tensor]]], before_commit: Callable[[], Any]
+    ) -> None:
         """Start writing. The save before must be over."""
         began = time.monotonic()
+        content, tensors = capture()
         self._rank(content.step, content.notes["scores"])
         self._costs = {step: self._costs[step] for step in policy.best(self._costs, self._rules.keep_best + 1)}
         costs = dict(self._costs)

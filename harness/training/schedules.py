@@ -1,6 +1,7 @@
 """The length of a run, and its learning rates."""
 
 import bisect
+import functools
 import math
 import warnings
 from collections.abc import Callable, Iterable
@@ -39,7 +40,12 @@ class Plan:
         """Whether something that happens so often, or else after each epoch, happens after this step."""
         if every_steps:
             return step % every_steps == 0
-        return self.batching.position(step, self.origin).offset == 0
+        first, period = self._epoch_ends
+        return (step - first) % period == 0
+
+    @functools.cached_property
+    def _epoch_ends(self) -> tuple[int, int]:
+        return self.batching.steps_by(self.origin.epoch + 1, self.origin), self.batching.count()
 
 
 def build(config: Config, optimizer: Optimizer, plan: Plan) -> Any:

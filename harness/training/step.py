@@ -22,6 +22,8 @@ from harness.training.splits import Split
 
 Pieces = list[tuple[Any, float]]  # this rank's micro-batches, each with its fraction of the global batch
 
+_NOTHING = contextlib.nullcontext()
+
 
 def largest_piece(config: Config, ranks: Ranks) -> int:
     return -(-config.data["batch_size"] // (ranks.size * config.trainer.micro_batches))
@@ -31,6 +33,9 @@ def pieces(
     split: Split, config: Config, ranks: Ranks, indices: np.ndarray, spans: Iterable[slice], epoch: int | None
 ) -> Iterator[Pieces]:
     most = largest_piece(config, ranks)
+    if ranks.size == config.trainer.micro_batches == 1:
+        yield from ([(batch, 1.0)] for batch in split.source.batches(split.indices[indices], spans, epoch))
+        return
     planned, ahead = itertools.tee(order.shares(span, ranks.rank, ranks.size, most) for span in spans)
     batches = split.source.batches(split.indices[indices], (span for one in ahead for span, _ in one), epoch)
     for shares in planned:
@@ -60,7 +65,8 @@ class Update:
         ranks: Ranks,
     ) -> None:
         self._forward, self._modules, self._objectives, self._scaler = forward, modules, objectives, scaler
-        self._config, self._device, self._ranks = config, device, ranks
+        self._config, self._ranks = config, ranks
+        self._autocast = devices.autocast(device, config.precision)
         self._parameters = [parameter for module in modules for parameter in module.parameters()]
         if (scaler or ranks.size > 1) and any(one.needs_closure for one in objectives):
             raise InputError("This optimizer reruns the model, which needs one process and no fp16.")
@@ -70,7 +76,8 @@ class Update:
         logged: dict[str, Any] = {}
         for objective in self._objectives:
             rate = float(objective.optimizer.param_groups[0]["lr"])
-            logged.update({objective.prefix + key: v for key, v in self._train(objective, batch).items()})
+            for key, value in self._train(objective, batch).items():
+                logged[objective.prefix + key] = value
             logged[f"{objective.prefix}lr"] = rate
         if self._scaler:
             self._scaler.update()
@@ -105,17 +112,16 @@ class Update:
             objective.optimizer.zero_grad()
         means: dict[str, Tensor] = {}
         for index, (inputs, weight) in enumerate(batch, 1):
-            holds_back = index < len(batch) and self._config.strategy == "ddp"
-            with self._forward.no_sync() if holds_back else contextlib.nullcontext():
-                with devices.autocast(self._device, self._config.precision):
+            with self._forward.no_sync() if index < len(batch) and self._config.strategy == "ddp" else _NOTHING:
+                with self._autocast:
                     values = self._forward(inputs, objective.name)
                 share = weight * self._ranks.size  # DDP and FSDP take the mean over the ranks
                 loss = values["loss"] if share == 1 else values["loss"] * share
                 (self._scaler.scale(loss) if self._scaler else loss).backward()
             for key, value in values.items():
-                part = value.detach() if weight == 1 else value.detach().float() * weight
+                part = value.detach().float().mean() * weight if weight != 1 or value.dim() else value.detach()
                 means[key] = means[key] + part if key in means else part
-        means = self._ranks.total({key: value.mean() if value.dim() else value for key, value in means.items()})
+        means = self._ranks.total(means)
         if limit := self._config.trainer.clip_norm:
             if self._scaler:
                 self._scaler.unscale_(objective.optimizer)

@@ -59,6 +59,8 @@ def _logits_and_labels(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
 
 def _aligned(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     """Give both one shape and dtype. Broadcasting (N, 1) against (N,) would train on nonsense."""
+    if outputs.shape == targets.shape and outputs.dtype == targets.dtype == torch.float32:
+        return outputs, targets
     if outputs.numel() != targets.numel():
         raise InputError(
             f"The model gives {list(outputs.shape)} for targets of {list(targets.shape)}. "
@@ -110,9 +112,11 @@ class Applied(nn.Module):
         if scoring and self._evaluate:
             return dict(self._evaluate(self.model, batch))
         values = self._loss(self.model, batch, objective)
-        loss = values.get("loss") if isinstance(values, Mapping) else None
+        loss = values.get("loss") if isinstance(values, (dict, Mapping)) else None
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise InputError('A task\'s loss method must return {"loss": one number as a tensor, ...}.')
+        if len(values) == 1:
+            return {"loss": loss}
         return {
             key: value if key == "loss" else torch.as_tensor(value, device=loss.device).detach()
             for key, value in values.items()
