@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import sys
 import time
 import warnings
@@ -12,7 +13,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
-from harness import console, devices
+from harness import console, devices, files
 from harness.config.schema import CheckpointConfig, LogConfig
 from harness.folder import RunFolder
 from harness.launch import process
@@ -117,6 +118,10 @@ def growing(device, repeats):
         times[name] = [1e3 * seconds(lambda a=attempt: save(a)()) for _ in range(repeats)]
         memory[name] = [(psutil.Process().memory_info().rss - before) / 2**20]
         attempt.close(None)
+        content = os.urandom(1 << 20) * 8 * layers
+        times[f"{name}, only write and fsync"] = [
+            1e3 * seconds(functools.partial(files.write_whole, Path(f"{name} {n}"), content)) for n in range(repeats)
+        ]
     show("A whole save of ten times the state, ms", times, "48 MiB")
     show("The memory that saving adds, MiB", memory, "48 MiB")
 

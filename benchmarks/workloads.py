@@ -41,6 +41,7 @@ def stopwatch(work, device):
             print("RESULT", json.dumps(result), flush=True)
 
     register_optimizer_step_post_hook(hook)
+    return hook
 
 
 def parts(work, root, fused):
@@ -71,9 +72,9 @@ def forever(batches, steps):
                 return
 
 
-def plain(model, make_optimizer, batches, criterion, device, steps, ipex=False):
+def plain(model, make_optimizer, batches, criterion, device, steps, ipex_hook=None):
     optimizer, losses = make_optimizer(model.to(device).parameters()), []
-    if ipex:
+    if ipex_hook:
         import intel_extension_for_pytorch
 
         model, optimizer = intel_extension_for_pytorch.optimize(model, optimizer=optimizer)
@@ -83,10 +84,8 @@ def plain(model, make_optimizer, batches, criterion, device, steps, ipex=False):
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
-
-
-def ipex(*arguments):
-    plain(*arguments, ipex=True)
+        if ipex_hook:  # IPEX's own step runs no hooks
+            ipex_hook()
 
 
 def lightning(model, make_optimizer, batches, criterion, device, steps):
@@ -140,7 +139,7 @@ def own_loop(model, make_optimizer, batches, criterion, device, steps):
 
 
 def main(work, peer, device, root=""):
-    stopwatch(work, device)
+    hook = stopwatch(work, device)
     steps = STEPS[work][1]
     if peer == "harness":
         from harness.cli import main as command
@@ -149,6 +148,8 @@ def main(work, peer, device, root=""):
         return command(
             ["train", *OVERRIDES[work], *data, f"device={device}", "trainer.epochs=999", f"trainer.stop_at={steps}"]
         )
+    if peer == "ipex":
+        return plain(*parts(work, root, False), device, steps, hook)
     name, _, fused = peer.partition("+")
     return globals()[name](*parts(work, root, bool(fused)), device, steps)
 

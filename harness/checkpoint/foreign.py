@@ -2,12 +2,11 @@
 
 import io
 import pickle
-import re
 import types
 import warnings
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -85,20 +84,6 @@ def of_checkpoint(folder: Path, found: Manifest, weights_only: bool) -> Foreign:
             group["params"] = [key.removeprefix(f"{module}.") for key in group["params"]]
     unused = [name for name in found.kinds if name not in (module, *optimizers) and name[0] != "_"]
     return Foreign(source.value(module), optimizers, found.step, unused)
-
-
-def renaming(keys: list[str], wanted: Mapping[str, Any]) -> Callable[[str], str]:
-    """Takes off the prefixes that DDP, the compiler or a LightningModule put on a model's keys."""
-
-    def strip(key: str, prefix: str) -> str:
-        return key.replace("_orig_mod.", "").removeprefix(prefix)
-
-    parts = {tuple(strip(key, "").split(".")[:-1]) for key in keys}
-    prefixes = {"".join(f"{part}." for part in one[:depth]) for one in parts for depth in range(4)} | {""}
-    fits = {prefix: sum(strip(key, prefix) in wanted for key in keys) for prefix in sorted(prefixes, key=len)}
-    best = max(fits, key=fits.__getitem__)
-    unwrapped = {key: re.sub(r"(^|(?<=\.))module\.", "", strip(key, best)) for key in keys}
-    return lambda key: unwrapped[key] if unwrapped.get(key) in wanted and key not in wanted else strip(key, best)
 
 
 def _is_dict(value: Any) -> bool:

@@ -1,12 +1,9 @@
 """`harness.Run`: exact resume for a training loop that the user wrote."""
 
-import argparse
 import contextlib
-import json
-import numbers
 import os
 import weakref
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +18,7 @@ from harness.data import samples
 from harness.data.order import Batching, Position
 from harness.errors import InputError
 from harness.folder import RunFolder
-from harness.run import leftovers
+from harness.run import arguments, leftovers
 from harness.run.attempt import Attempt
 from harness.run.loop import Loop
 from harness.run.terms import Terms
@@ -70,7 +67,7 @@ class Run:
         checkpoint = section(schema.CheckpointConfig, {**saving, "keep_every": keep_every, "keep_best": keep_best}, "")
         log = section(schema.LogConfig, {"progress": progress, "tensorboard": tensorboard}, "")
         scoring = section(schema.EvalConfig, {"monitor": monitor, "mode": mode, "test": True}, "")
-        settings = {"name": folder.path.absolute().name, "seed": int(seed), "recipe": _plain(recipe or {})}
+        settings = {"name": folder.path.absolute().name, "seed": int(seed), "recipe": arguments.plain(recipe or {})}
         settings.update(checkpoint=vars(checkpoint), eval={"monitor": monitor, "mode": mode}, log=vars(log))
         how = "run the script again"
         self._terms = Terms(folder, settings, int(seed), checkpoint, log, scoring.monitor, scoring.mode, how)
@@ -257,7 +254,9 @@ class Run:
         """Add numbers to the current step's row. Outside a step, that is the row of the one before."""
         if self._loop is None:
             raise InputError("There is no step to log yet. Call run.log inside run.epochs, or after it.")
-        named = {_key(name, self._loop.in_step): _scalar(name, value) for name, value in values.items()}
+        named = {
+            arguments.key(name, self._loop.in_step): arguments.scalar(name, value) for name, value in values.items()
+        }
         if self._over:
             self._amend(named)
         else:
@@ -267,39 +266,3 @@ class Run:
     def _amend(self, values: dict[str, Any]) -> None:
         if values and self._attempt.recorder:
             self._attempt.recorder.amend(self.step, values)
-
-
-def _key(name: str, in_step: bool) -> str:
-    if "/" in name:
-        what, _, split = name.rpartition("/")
-        return f"{split}/{what}" if split in ("train", "val", "test") else name  # TensorBoard's Loss/train
-    if name.startswith(("val_", "test_", "train_")) and (in_step or not name.startswith("train_")):
-        return name.replace("_", "/", 1)
-    return f"train/{name}" if in_step else f"epoch/{name}"
-
-
-def _scalar(name: str, value: Any) -> Any:
-    if isinstance(value, torch.Tensor) and value.numel() == 1:
-        return value.detach()
-    if isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
-        return float(value)
-    raise InputError(f"run.log({name}=...) needs one number, not this {type(value).__name__}. Reduce it first.")
-
-
-def _plain(recipe: Mapping[str, Any]) -> dict[str, Any]:
-    """The recipe as it will read back from config.yaml."""
-
-    def convert(value: Any) -> Any:
-        if isinstance(value, os.PathLike | torch.device | torch.dtype):
-            return str(value)
-        if isinstance(value, Mapping):
-            return dict(value)
-        if hasattr(value, "tolist"):
-            return value.tolist()
-        if isinstance(value, Sequence):
-            return list(value)
-        raise InputError(f"The recipe holds a {type(value).__name__}. Use numbers, text, lists and dicts.")
-
-    return json.loads(
-        json.dumps(vars(recipe) if isinstance(recipe, argparse.Namespace) else dict(recipe), default=convert)
-    )

@@ -1,26 +1,25 @@
 """`fork=` and `init_from=`: a new run's state, from a checkpoint that is not its own."""
 
-import fnmatch
+import abc
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from harness import console
-from harness.checkpoint import foreign, optimizers
+from harness.checkpoint import optimizers
 from harness.checkpoint.foreign import Foreign
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.saved import Saved
-from harness.checkpoint.state import State, restore_module
+from harness.checkpoint.state import State
 from harness.config.schema import Config
 from harness.config.settings import kind_of
 from harness.data.order import Batching, Position
 from harness.errors import InputError
 from harness.training import inheritance
+from harness.training.weights import load_weights
 
 
-class Parent:
+class Parent(abc.ABC):
     """Hands its state down to the objects of a new run, one by one as they are built."""
 
     step = 0
@@ -46,8 +45,9 @@ class Parent:
     def _has(self, name: str) -> bool:
         return False
 
+    @abc.abstractmethod
     def _restore(self, state: State, name: str) -> bool:
-        raise NotImplementedError
+        """Restore one object, if there is something for it."""
 
     def report(self) -> dict[str, Any]:
         lines = [f"From {self._path}: restored {', '.join(self._restored)}."]
@@ -175,34 +175,6 @@ class _File(Parent):
         kept = {one: inheritance.modernised(held) for one, held in found.items() if held}
         moments = [(held[key], live[one]) for one, held in kept.items() for key in inheritance.MOMENTS if key in held]
         return kept if all(moment.shape == parameter.shape for moment, parameter in moments) else None
-
-
-def load_weights(model: torch.nn.Module, weights: Mapping[str, Any], skip: list[str]) -> Callable[[str], str]:
-    """Copy in weights from anywhere, except the layers to skip. Returns how their keys map to the model's."""
-    live = model.state_dict()
-    rename = foreign.renaming(list(weights), live)
-    given = {rename(key): value for key, value in weights.items()}
-    # Safetensors files hold tied weights once.
-    twins: dict[int, list[str]] = {}
-    for key, parameter in model.named_parameters(remove_duplicate=False):
-        twins.setdefault(id(parameter), []).append(key)
-    for keys in twins.values():
-        if there := [key for key in keys if key in given]:
-            given.update({key: given[there[0]] for key in keys if key not in given})
-    left_out: set[str] = set()
-    for layer in skip:
-        matched = [key for key in {**live, **given} if fnmatch.fnmatchcase(f"{key}.", f"{layer}.*")]
-        if not matched:
-            layers = dict.fromkeys(key.rpartition(".")[0] or key for key in live)
-            raise InputError(f"init_skip names {layer}, which is no layer. There are: {console.some(layers, 30)}.")
-        left_out.update(matched)
-    if left_out:
-        console.say(f"Left as initialised: {console.some(sorted(left_out & live.keys()))}.")
-    # Files from before BatchNorm counted its batches lack that count.
-    left_out.update(key for key in live if key.endswith("num_batches_tracked") and key not in given)
-    taken = {key: value for key, value in given.items() if key not in left_out}
-    restore_module(model, Saved.of({"model": taken}, {"model": "module"}), "model", exact=False, skip=left_out)
-    return rename
 
 
 def open_parent(config: Config) -> Parent | None:

@@ -13,7 +13,8 @@ from harness.config.schema import Config
 from harness.errors import InputError
 from harness.pulse import Pulse
 from harness.ranks import Ranks
-from harness.training import admission, build, evaluate, parents, splits, tasks
+from harness.training import admission, build, evaluate, splits, tasks
+from harness.training.weights import load_weights
 
 
 def score_checkpoint(config: Config, source: Path | tuple[Path, Manifest]) -> dict[str, float]:
@@ -37,7 +38,7 @@ def score_checkpoint(config: Config, source: Path | tuple[Path, Manifest]) -> di
         if not (names := [name for name in data.named if name != "train"]):
             console.say("There is no validation or test data, so these scores are of the training data.")
         for suffix, state in weights.items():
-            parents.load_weights(model, state, [])
+            load_weights(model, state, [])
             for name in names or ["train"]:
                 values = evaluate.score(applied, data.named[name], config, device, Ranks(), Pulse())
                 scores.update({f"{name}{suffix}/{key}": value for key, value in values.items()})
