@@ -16,9 +16,13 @@ from timing import HARNESS, attempt_of, last_record, quietly, wait_until
 
 RECIPE = (
     *("model.hidden=[256,256]", "model.dropout=0.2", "model.batch_norm=true", "scheduler=cosine"),
-    *("trainer.max_steps=10000000", "trainer.ema=0.99", "trainer.threads=1", "checkpoint.every_steps=30"),
+    *("trainer.max_steps=10000000", "trainer.ema=0.99", "trainer.threads=1", "checkpoint.every_steps=20"),
     *("eval.every_steps=70", "recovery.max_restarts=1000", "resume=auto"),
 )
+
+
+def newest(run):
+    return max((int(path.name[5:]) for path in run.glob("checkpoints/step-*")), default=0)
 
 
 def torment(train, run, kills, draw):
@@ -28,15 +32,17 @@ def torment(train, run, kills, draw):
             for number in range(1, kills + 1):
                 starting = supervisor is None
                 supervisor = supervisor or subprocess.Popen(train, stdout=log, stderr=log)
-                whole = number % 30 == 0 or (starting and draw.random() < 0.3)
-                before = last_record(run / "metrics.jsonl").get("attempt")
+                whole = number % 40 == 0 or (starting and draw.random() < 0.3)
+                before, saved = last_record(run / "metrics.jsonl").get("attempt"), newest(run)
                 if whole and starting:
                     time.sleep(draw.uniform(0, 3))
                 else:
                     attempt = wait_until(lambda s=supervisor: s.poll() is not None or attempt_of(s))
-                    if draw.random() < 0.8:  # otherwise, somewhere in start-up and restore
+                    if number % 2:  # let it make a checkpoint first, or the supervisor would back off for minutes
+                        wait_until(lambda s=saved: newest(run) > s)
+                    elif draw.random() < 0.5:  # otherwise, somewhere in start-up and restore
                         wait_until(lambda b=before: last_record(run / "metrics.jsonl").get("attempt") != b)
-                    time.sleep(draw.uniform(0, 0.2))
+                    time.sleep(draw.uniform(0, 0.1))
                 if supervisor.poll() is not None:
                     sys.exit(f"The supervisor ended by itself:\n{Path(log.name).read_text()[-3000:]}")
                 if whole:

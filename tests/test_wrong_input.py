@@ -153,7 +153,7 @@ def test_a_new_run_never_goes_on_top_of_other_files():
 def test_a_config_saved_on_windows_just_works(straight):
     Path("my conf/experiment").mkdir(parents=True)
     text = Path(TINY[1], "experiment/tiny.yaml").read_text().replace("0.05", "5e-2").replace("\n", "\r\n")
-    Path("my conf/experiment/windows.yaml").write_bytes(text.encode("utf-8-sig"))
+    Path("my conf/experiment/windows.yaml").write_bytes(f"---\r\n{text}".encode("utf-8-sig"))
     harness("train", "--config-dir", "my conf", "experiment=windows", "run.dir=run", "trainer.stop_at=9")
     for path in (Path("run/config.yaml"), Path("run/checkpoints/step-00000009/manifest.json")):
         path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))

@@ -67,8 +67,8 @@ class _Repository(ConfigRepository):
         if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise InputError(f"{path} is in UTF-16, which Hydra cannot read. Save it as UTF-8.")
         loaded = super().load_config(config_path)
-        if loaded and content.startswith(codecs.BOM_UTF8):  # which hides `# @package` from Hydra
-            loaded.header = ConfigSource._get_header_dict(content.decode("utf-8-sig"))
+        if loaded:  # a byte order mark, or a leading ---, hides `# @package` from Hydra
+            loaded.header = ConfigSource._get_header_dict(content.decode("utf-8-sig").lstrip().removeprefix("---"))
         return loaded
 
 
