@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from harness.checkpoint.manifest import verify
+
 from support import (
     DICTS,
     ROOT,
@@ -241,7 +243,8 @@ def test_a_save_can_be_interrupted_at_each_of_its_file_operations(how, straight)
             break
         interrupted.append(Path("interrupted").read_text())
         Path("interrupted").unlink()
-        assert "Traceback" not in command.text and kept(run)
+        assert "Traceback" not in command.text
+        assert [verify(folder).step for folder in checkpoints(run)] == kept(run) != []
         assert "damaged" not in tiny(run, *options).text
         assert_same(run, straight())
     assert {"save_file", "write_bytes", "fsync", "replace", "unlink", "rmdir"} <= set(interrupted)

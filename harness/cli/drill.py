@@ -11,7 +11,7 @@ from harness.cli import configuring, heavy_imports, printing
 from harness.errors import InputError
 
 _HEADLINES = {
-    "resumable": "Passed: killed and resumed, this configuration is",
+    "resumable": "Passed. The killed run and the straight one are",
     "not repeatable": "Not repeatable at all. Two uninterrupted runs differ:",
     "not resumable": "Repeatable, but not resumable. The killed run differs:",
 }
