@@ -3,13 +3,13 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from harness import console, history
 from harness.config import saved
-from harness.config.settings import Settings
-from harness.curve import metrics
+from harness.config.settings import Settings, override
 from harness.errors import InputError
 from harness.history import AttemptRecord
 
@@ -78,12 +78,12 @@ class RunFolder:
     def history(self) -> list[AttemptRecord]:
         return history.read(self.attempts)
 
-    def abandoned(self, attempt: AttemptRecord) -> AttemptRecord:
-        """The record of an attempt that was killed together with whatever could have recorded its end."""
-        step, time = attempt.start_step, attempt.started
-        if (rows := metrics.last_rows(self.metrics, 1)) and rows[0].get("attempt") == attempt.number:
-            step, time = rows[0]["step"], history.timestamp(self.metrics.stat().st_mtime)
-        return replace(attempt, end_step=step, end_time=time, state="crashed", cause=history.VANISHED)
+    def numerics(self) -> dict[str, Any]:
+        """Those of the latest attempt."""
+        return next((attempt.numerics for attempt in reversed(self.history())), {})
+
+    def resume_command(self) -> str:
+        return console.command("train", override("resume", str(self)))
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -147,14 +147,18 @@ def runs_under(path: Path) -> list[RunFolder]:
     return found
 
 
+def refuse_folder_of_runs(path: Path) -> None:
+    if inside := runs_under(path):
+        raise InputError(f"{path} is a folder of runs. Name one: {console.some(map(str, inside[::-1]), 3)}")
+
+
 def open_run(path: str | Path) -> RunFolder:
     folder = RunFolder(Path(path).expanduser())
     if folder.is_run():
         return folder
     if not folder.path.exists():
         raise InputError(f"There is no run at {folder}. To list your runs: {console.command('status')}")
-    if inside := runs_under(folder.path):
-        raise InputError(f"{folder} is a folder of runs. Name one: {console.some(map(str, inside[::-1]), 3)}")
+    refuse_folder_of_runs(folder.path)
     raise InputError(f"{folder} is not a run: a run's folder has config.yaml and attempts.jsonl.")
 
 

@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-from harness import console
 from harness.checkpoint import manifest, store
 from harness.checkpoint.manifest import Damaged, Manifest
 from harness.errors import InputError, RunError
-from harness.folder import RunFolder, runs_under
+from harness.folder import RunFolder, refuse_folder_of_runs
 
 
 def checkpoint_at(given: str | Path, best: bool = False) -> tuple[Path, Manifest] | None:
@@ -27,8 +26,7 @@ def checkpoint_at(given: str | Path, best: bool = False) -> tuple[Path, Manifest
             return path, manifest.verify(path)
         except Damaged as problem:
             raise RunError(f"Checkpoint {path} is damaged: {problem}. Choose another.") from None
-    if path.is_dir() and (runs := runs_under(path)):
-        raise InputError(f"{path} is a folder of runs. Name one: {console.some(map(str, runs[::-1]), 3)}")
+    refuse_folder_of_runs(path)
     return None
 
 

@@ -71,6 +71,10 @@ def pieces(state: Mapping[str, Any], tensors: Mapping[str, Mapping[str, Any]]) -
     return found
 
 
+def differing_pieces(first: Pieces, second: Pieces) -> list[str]:
+    return [path for path in {**first, **second} if first.get(path) != second.get(path)]
+
+
 def digest(found: Pieces) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(found, sort_keys=True).encode())
 

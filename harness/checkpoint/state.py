@@ -107,9 +107,7 @@ class State:
         """The paths at which the live objects are not what a checkpoint holds."""
         live, expected = self.pieces(), saved.pieces()
         differing = []
-        for path in {**expected, **live}:
-            if live.get(path) == expected.get(path):
-                continue
+        for path in manifest.differing_pieces(expected, live):
             name = path.partition("/")[0]
             kind = self.kinds.get(name) or saved.kinds[name]
             # Another PyTorch has further hyperparameters, and the scaler comes and goes with the precision.

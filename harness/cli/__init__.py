@@ -58,7 +58,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 @contextlib.contextmanager
 def heavy_imports() -> Iterator[None]:
-    """Importing torch makes a million objects and no garbage. Looking for some takes a fifth of the time."""
+    """Importing torch makes many objects and little garbage, so looking for some is wasted time."""
     gc.disable()
     try:
         yield

@@ -62,8 +62,8 @@ def _against(folder: RunFolder, other: RunFolder, found: check.Findings, speak: 
     if comparison.step is None and not comparison.steps and not comparison.states:
         raise InputError(f"{folder} and {other} have no step in common. Compare runs that overlap.")
     changed = differences(folder.settings(), other.settings(), schema.RECIPE, schema.LENGTH, schema.NUMERICS)
-    numerics = [next((one.numerics for one in reversed(run.history())), {}) for run in (folder, other)]
-    changed += [one for one in compare_flat(*numerics) if one.key not in {known.key for known in changed}]
+    numerics = compare_flat(folder.numerics(), other.numerics())
+    changed += [one for one in numerics if one.key not in {known.key for known in changed}]
     if comparison.step is not None:
         found.problems.append(f"It parts from {other} at step {comparison.step}.")
     if speak:

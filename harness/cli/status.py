@@ -5,7 +5,7 @@ from pathlib import Path
 
 from harness import console
 from harness.cli import printing
-from harness.config.settings import is_own_loop, override
+from harness.config.settings import is_own_loop
 from harness.errors import InputError
 from harness.evidence import status, tables
 from harness.folder import RunFolder, runs_under
@@ -40,5 +40,5 @@ def _show(folder: RunFolder, found: status.Status) -> None:
     printing.table(tables.attempts(found))
     console.say(f"\nCheckpoints: {console.some(map(str, found['checkpoints']), 20) or 'none'}")
     if found["state"] not in ("running", "finished"):
-        how = console.command("train", override("resume", str(folder)))
+        how = folder.resume_command()
         console.say(f"To continue: {'run its script again' if is_own_loop(folder.settings()) else how}")

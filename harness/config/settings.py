@@ -17,6 +17,10 @@ Settings = dict[str, Any]
 DATA_ROOT = "${data.root}"
 ABSENT = "(not set)"
 
+_BEST_AT = {
+    "min": r"loss|err|entropy|perplexity|distance|\b(r?mse|mae|mape|nll|ppl|[wc]er|fid|bp[cbd]|l[12]|b?ce|kl)\b",
+    "max": r"acc|precision|recall|reward|\b(top ?\d|f1|auc|auroc|m?iou|dice|bleu|psnr|ssim|r2)\b",
+}
 _PACKAGE = Path(__file__).parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a clone
 
@@ -137,15 +141,7 @@ def override(key: str, value: Any) -> str:
 def known_mode(monitor: str) -> str | None:
     """Whether a score is best at its min or its max, if its name tells."""
     name = re.sub(r"[^a-z0-9]", " ", monitor.lower().rpartition("/")[2])
-    if re.search(
-        r"loss|err|entropy|perplexity|distance|\b(r?mse|mae|mape|nll|ppl|[wc]er|fid|bp[cbd]|l[12]|b?ce|kl)\b", name
-    ):
-        return "min"
-    return (
-        "max"
-        if re.search(r"acc|precision|recall|reward|\b(top ?\d|f1|auc|auroc|m?iou|dice|bleu|psnr|ssim|r2)\b", name)
-        else None
-    )
+    return next((mode for mode, names in _BEST_AT.items() if re.search(names, name)), None)
 
 
 def wants_highest(monitor: str, mode: str | None) -> bool:

@@ -1,18 +1,28 @@
 """Judging a seam: by the restored state, and by the steps that run a second time."""
 
+import dataclasses
 import itertools
 import math
 import statistics
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
-from harness import console
+from harness import console, history
 from harness.curve import metrics
 from harness.curve.metrics import Row
-from harness.history import Seam
+from harness.history import AttemptRecord, Seam
 
 WINDOW = 20  # runs with other numerics drift apart in the end, so only the first repeated steps count
 TOLERANCE = 0.6  # for the mean gap over a whole window, in units of the curve's noise
 LEAP = 8.0  # for the first gap alone
+
+
+def abandoned(attempt: AttemptRecord, curve: Path) -> AttemptRecord:
+    """The record of an attempt that was killed together with whatever could have recorded its end."""
+    step, time = attempt.start_step, attempt.started
+    if (rows := metrics.last_rows(curve, 1)) and rows[0].get("attempt") == attempt.number:
+        step, time = rows[0]["step"], history.timestamp(curve.stat().st_mtime)
+    return dataclasses.replace(attempt, end_step=step, end_time=time, state="crashed", cause=history.VANISHED)
 
 
 def noise(losses: Sequence[float]) -> float:

@@ -1,13 +1,13 @@
 """The curves of one run or several, drawn with their seams and checkpoints."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from harness import console
 from harness.curve import metrics
@@ -60,8 +60,7 @@ def figure(runs: Sequence[Drawn]) -> Figure:
 
 
 def _panel(axes: Any, title: str, keys: list[str], runs: Sequence[Drawn], main: bool) -> None:
-    named = [keys[0]] if len(keys) == 1 and metrics.is_score(keys[0]) else []
-    axes.set_title(console.plain(named[0] if named else title))
+    axes.set_title(console.plain(keys[0] if len(keys) == 1 and metrics.is_score(keys[0]) else title))
     lowest, highest = np.inf, -np.inf
     for number, run in enumerate(runs):
         for index, key in enumerate(keys):
@@ -87,14 +86,10 @@ def _panel(axes: Any, title: str, keys: list[str], runs: Sequence[Drawn], main: 
     if lowest > 0 and highest > 30 * lowest and any("loss" in key for key in keys):
         axes.set_yscale("log")
         axes.yaxis.set_minor_formatter(NullFormatter())
-    axes.yaxis.set_major_formatter(_formatter(lambda value: f"{value:.4g}"))
-    axes.xaxis.set_major_formatter(_formatter(lambda value: f"{value:,.0f}"))
+    axes.yaxis.set_major_formatter(lambda value, _: f"{value:.4g}")
+    axes.xaxis.set_major_formatter(lambda value, _: f"{value:,.0f}")
     axes.xaxis.set_major_locator(MaxNLocator(10 if main else 4, integer=True, steps=[1, 2, 5, 10]))
     axes.set_xlabel("step", color="#57606a")
-
-
-def _formatter(spell: Callable[[float], str]) -> FuncFormatter:
-    return FuncFormatter(lambda value, _: spell(value))
 
 
 def _line(axes: Any, series: Series, colour: str, dashes: str, smooth: bool) -> None:

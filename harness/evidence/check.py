@@ -38,7 +38,7 @@ class Findings:
 
 def check(folder: RunFolder) -> Findings:
     found, attempts = Findings(), folder.history()
-    folder.settings()
+    folder.settings()  # refuses a config that cannot be read
     for step in store.steps(folder.checkpoints):
         try:
             store.verify(folder.checkpoints, step)
@@ -46,7 +46,7 @@ def check(folder: RunFolder) -> Findings:
         except Damaged as problem:
             if (path := store.path_of(folder.checkpoints, step)).exists():  # a live run may have pruned it
                 found.problems.append(f"Checkpoint {path.name} is damaged: {problem}.")
-    ended = [one.end_step for one in attempts[-1:] if one.state == "finished" or one.state == "stopped"]
+    ended = attempts and attempts[-1].state in ("finished", "stopped")
     if ended and not found.checkpoints and not found.problems:
         found.problems.append("The run has no checkpoint.")
     curve = curves.read(folder.metrics)

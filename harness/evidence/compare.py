@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness import console
 from harness.checkpoint import store
-from harness.checkpoint.manifest import Pieces
+from harness.checkpoint.manifest import Pieces, differing_pieces
 from harness.curve import metrics
 from harness.curve.metrics import Row
 from harness.folder import RunFolder
@@ -63,10 +63,6 @@ def compare(first: Trace, second: Trace) -> Comparison:
             return Comparison(steps, equal, **in_rows, state_step=step, pieces=tuple(pieces))
         equal.append(step)
     return Comparison(steps, equal, **in_rows)
-
-
-def differing_pieces(first: Pieces, second: Pieces) -> list[str]:
-    return [path for path in {**first, **second} if first.get(path) != second.get(path)]
 
 
 def _shared_rows(first: Path, second: Path) -> Iterator[tuple[Row, Row]]:

@@ -19,13 +19,13 @@ import xxhash
 
 from harness import console
 from harness.checkpoint import tree
-from harness.checkpoint.manifest import Pieces
+from harness.checkpoint.manifest import Pieces, differing_pieces
 from harness.config.schema import Config
 from harness.curve import metrics
 from harness.data.samples import Loaded
 from harness.errors import InputError
 from harness.evidence import scratch
-from harness.evidence.compare import Comparison, Trace, compare, differing_pieces
+from harness.evidence.compare import Comparison, Trace, compare
 from harness.folder import RunFolder
 from harness.training.trainer import Trainer
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from harness import history
 from harness.checkpoint import manifest, store
-from harness.curve import metrics
+from harness.curve import metrics, seams
 from harness.errors import InputError
 from harness.folder import RunFolder
 from harness.history import AttemptRecord
@@ -19,7 +19,7 @@ def of(folder: RunFolder) -> Status:
     row = next(iter(metrics.last_rows(folder.metrics, 1)), {})
     last = attempts[-1] if attempts else None
     if last and last.state is None and not running:
-        attempts[-1] = last = folder.abandoned(last)
+        attempts[-1] = last = seams.abandoned(last, folder.metrics)
     loss = metrics.main_loss(row)
     return {
         "dir": str(folder),

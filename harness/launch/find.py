@@ -47,7 +47,7 @@ def folder_for(config: Config) -> RunFolder:
     if mode == "true" and config.run.sweep is None:
         raise InputError(_no_such_run(home, runs, settings))
     if unfinished := [run for run in same if not is_finished(run) and not run.in_use()]:
-        how = console.command("train", override("resume", str(max(unfinished, key=_birth))))
+        how = max(unfinished, key=_birth).resume_command()
         console.warn(f"This starts a new run, and an unfinished one has the same recipe. To continue that: {how}")
     return _new_folder(home, config.run.sweep)
 
@@ -89,7 +89,7 @@ def _remedies(folder: RunFolder, changed: list[Difference], settings: Settings) 
         elif one.key not in ("fork", "init_from", "init_skip"):
             overrides.append(_spelled(one))
     return (
-        f"To continue it as it is: {console.command('train', override('resume', str(folder)))}\n"
+        f"To continue it as it is: {folder.resume_command()}\n"
         f"To go on with the change, in a new run: {console.command('train', override('fork', str(folder)), *overrides)}"
     )
 

@@ -34,8 +34,9 @@ _DUMP = getattr(signal, "SIGQUIT", None)
 @functools.cache
 def preload() -> None:
     """Import all that an attempt needs, without touching a device or a thread pool, so that forks are quick."""
+    # Building an optimizer imports the first, and deterministic mode the second.
     import torch._dynamo
-    import torch._inductor.config  # noqa: F401 (and deterministic mode this)
+    import torch._inductor.config  # noqa: F401
 
     provenance.own_source()
     provenance.git_commit()

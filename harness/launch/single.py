@@ -12,7 +12,7 @@ from harness.checkpoint import manifest, store
 from harness.config import schema
 from harness.config.compose import named_run
 from harness.config.schema import Config
-from harness.config.settings import differences, override, settings_of, with_defaults
+from harness.config.settings import differences, settings_of, with_defaults
 from harness.config.validate import validate
 from harness.errors import InputError
 from harness.folder import RunFolder
@@ -116,7 +116,7 @@ def unsupervised(config: Config) -> None:
 
 def crash_shown(ending: Ending, folder: RunFolder) -> Ending:
     if ending.state == "crashed":
-        how = console.command("train", override("resume", str(folder)))
+        how = folder.resume_command()
         remedy = supervisor.OUT_OF_MEMORY if ending.fault == "out of memory" else f"To continue: {how}"
         console.error(f"The attempt crashed ({ending.cause}). {remedy}")
     return ending

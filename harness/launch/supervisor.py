@@ -12,7 +12,6 @@ from collections.abc import Callable
 from harness import console, history, signals
 from harness.checkpoint import store
 from harness.config.schema import Config
-from harness.config.settings import override
 from harness.folder import RunFolder
 from harness.launch import process
 from harness.pulse import Pulse
@@ -77,7 +76,7 @@ class Supervisor:
                     if self._stop() or not self._prepare_restart(ending):
                         return ending
             kept = store.steps(self._folder.checkpoints)
-            how = console.command("train", override("resume", str(self._folder)))
+            how = self._folder.resume_command()
             console.say(f"Stopped. To continue from step {kept[-1]}: {how}" if kept else "Stopped before step 1.")
             return stopped_by(self._stop() or ending.status - 128 or signal.SIGINT)
 
@@ -111,7 +110,7 @@ class Supervisor:
         if self._losses >= (1 if spent else LOSSES_BEFORE_FALLBACK) and self._fall_back():
             return True
         if spent:
-            how = console.command("train", override("resume", str(self._folder)))
+            how = self._folder.resume_command()
             console.error(
                 f"Giving up after {console.count(recovery.max_restarts, 'restart')} without a new checkpoint "
                 f"(recovery.max_restarts). Once the cause is cured: {how}"

@@ -55,8 +55,7 @@ class Attempt:
     def _newest_checkpoint(self) -> Manifest | None:
         folder = self.terms.folder
         found = store.newest_good(folder.checkpoints, folder.set_aside)
-        attempts = folder.history()
-        if found is None and attempts:
+        if found is None and (attempts := folder.history()):
             first = attempts[0].start_step
             if any(one.start_step > first or one.state in ("finished", "stopped") for one in attempts):
                 raise RunError(f"The checkpoints of {folder} are gone. Put them back, or start a new run.")
@@ -87,7 +86,8 @@ class Attempt:
             if lost := [name for name in kinds if name not in self.state.kinds and kinds[name] != "scaler"]:
                 raise InputError(f"The checkpoint holds {console.some(lost)} too. Track the same as before.")
             differing = self.state.differences(self.restored)
-        self.state.capture()  # what cannot be saved is better found now
+        else:
+            self.state.capture()  # what cannot be saved is better found now
         self._signals.__enter__()
         terms.pulse.step, terms.pulse.begun = self.step, True
         self._saver = Saver(terms, self.ranking, self.restored, self.state.buffers())

@@ -109,9 +109,7 @@ class Run:
     def _require_same_recipe(self) -> None:
         folder, new = self._terms.folder, self._terms.settings
         if not is_own_loop(old := folder.settings()):
-            raise InputError(
-                f"{folder} is the trainer's. Continue it with: {console.command('train', f'resume={folder}')}"
-            )
+            raise InputError(f"{folder} is the trainer's. Continue it with: {folder.resume_command()}")
         pair = ({"seed": one.get("seed"), **flatten(one["recipe"] or {})} for one in (old, new))
         if changed := compare_flat(*pair):
             raise InputError(

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -155,13 +156,12 @@ class Recorder:
 
 def _fetch(rows: list[Row]) -> None:
     """Replace the tensors by their values, with one wait for each device."""
-    for places in _by_device(rows):
+    by_device: dict[torch.device, list[tuple[Row, str]]] = defaultdict(list)
+    for row in rows:
+        for key, value in row.items():
+            if isinstance(value, torch.Tensor):
+                by_device[value.device].append((row, key))
+    for places in by_device.values():
         values = torch.stack([row[key].float() for row, key in places]).tolist()
         for (row, key), value in zip(places, values, strict=True):
             row[key] = value
-
-
-def _by_device(rows: list[Row]) -> Iterator[list[tuple[Row, str]]]:
-    places = [(row, key) for row in rows for key, value in row.items() if isinstance(value, torch.Tensor)]
-    for device in {row[key].device for row, key in places}:
-        yield [(r, key) for r, key in places if isinstance(r[key], torch.Tensor) and r[key].device == device]

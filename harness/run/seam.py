@@ -15,7 +15,7 @@ def close_abandoned(folder: RunFolder) -> list[AttemptRecord]:
     """Record the end of an attempt that was killed along with everything that could have. Gives the history."""
     attempts = folder.history()
     if attempts and attempts[-1].state is None:
-        last = attempts[-1] = folder.abandoned(attempts[-1])
+        last = attempts[-1] = seams.abandoned(attempts[-1], folder.metrics)
         details = {"time": last.end_time, "state": last.state, "cause": last.cause}
         history.append(folder.attempts, history.event("end", last.number, last.end_step or 0, **details))
     return attempts

@@ -43,7 +43,7 @@ def device_for(config: Config, ranks: Ranks, pulse: Pulse) -> torch.device:
 
 def threads_for(config: Config, folder: RunFolder, ranks: Ranks) -> int:
     """The thread count changes the bits, so a run keeps its own where the machine has the cores."""
-    before = next((one.numerics for one in reversed(folder.history())), {})
+    before = folder.numerics()
     kept = before.get("trainer.threads") if before.get("ranks") == ranks.size else None
     if kept and kept * ranks.local_size > devices.cores():
         kept = None
@@ -55,7 +55,7 @@ def terms(config: Config, folder: RunFolder, pulse: Pulse, ranks: Ranks) -> Term
     numerics["ranks"] = ranks.size
     for key in ("micro_batches", "channels_last", "compile"):
         numerics[f"trainer.{key}"] = getattr(config.trainer, key)
-    how = console.command("train", override("resume", str(folder)))
+    how = folder.resume_command()
     if config.strategy != "single":
         how = how.replace("python", f"torchrun --nproc-per-node {ranks.local_size}", 1)
     return Terms(
@@ -127,10 +127,3 @@ def _check_length(config: Config, attempt: Attempt, plan: Plan) -> None:
             "are already used.\nTo go on under the longer schedule: "
             + console.command("train", override("fork", str(source)), wanted)
         )
-
-
-def remedy(complaint: str) -> str | None:
-    """One of PyTorch's complaints in terms of the setting that cures it."""
-    if "does not have a deterministic implementation" in complaint:
-        return f"{complaint.partition(', but')[0]}. To train without equal bits: trainer.deterministic=false"
-    return None

@@ -59,11 +59,11 @@ def task(config: Config, data: Splits, device: torch.device) -> tasks.Task:
                 inspect.signature(getattr(built, method)).bind(*_METHODS[method])
             except TypeError:
                 raise InputError(f"The task's {method} method must take ({', '.join(_METHODS[method])}).") from None
-        if isinstance(built, nn.Module) and any(one.requires_grad for one in built.parameters()):
-            raise InputError(
-                "The task has parameters that would never be trained. Move them into the model, or freeze them."
-            )
         if isinstance(built, nn.Module):
+            if any(one.requires_grad for one in built.parameters()):
+                raise InputError(
+                    "The task has parameters that would never be trained. Move them into the model, or freeze them."
+                )
             built.to(device)
         return built
     if kind == "gan" or (kind == "auto" and kind_of(config.model) == "gan"):

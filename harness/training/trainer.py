@@ -162,10 +162,11 @@ class Trainer:
         try:
             with self.pulse.patient(FOREVER) if self.config.trainer.compile else self.pulse.patient():
                 return self.update(batch)
-        except (ValueError, RuntimeError) as problem:
-            if remedy := admission.remedy(str(problem)):
-                raise InputError(remedy) from None
-            raise
+        except RuntimeError as problem:
+            if "does not have a deterministic implementation" not in str(problem):
+                raise
+            cause = str(problem).partition(", but")[0]
+            raise InputError(f"{cause}. To train without equal bits: trainer.deterministic=false") from None
 
     def _score(self, split: str, most: int | None = None) -> dict[str, float]:
         whole, scores = self.data.named[split], {}
