@@ -3,6 +3,7 @@ from pathlib import Path
 
 # Before torch is imported, and for every process that the tests start.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["PYTHONPATH"] = os.pathsep.join(str(Path(__file__).parent / name) for name in ("..", ".", "project"))
 
 import pytest

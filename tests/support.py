@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import runpy
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -105,7 +106,7 @@ def refused(*words, **options):
     return text
 
 
-def python(*words, status=0, executable=sys.executable, **environment):
+def python(*words, status=0, executable=sys.executable, cwd=None, **environment):
     """A new interpreter. Gives what it printed."""
     done = subprocess.run(
         [executable, *map(str, words)],
@@ -113,10 +114,22 @@ def python(*words, status=0, executable=sys.executable, **environment):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
+        cwd=cwd,
         timeout=400,
     )
     assert done.returncode == status, done.stdout
     return done.stdout
+
+
+def meeting():
+    """torchrun's options for a free port on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return "--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"
+
+
+def torchrun_words(ranks, *overrides, agent=()):
+    launch = ("-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *meeting(), *agent)
+    return (*launch, "-m", "harness", "train", *overrides)
 
 
 def wait_until(condition, seconds=120):

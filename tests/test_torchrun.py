@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -19,12 +18,14 @@ from support import (
     harness,
     kept,
     manifest,
+    meeting,
     only_run,
     python,
     rows,
     seams,
     status,
     tiny,
+    torchrun_words,
     waiting_process,
 )
 
@@ -34,19 +35,8 @@ RECIPE = (*DICTS, "optimizer=adam", "trainer.ema=0.9", "trainer.clip_norm=1", "t
 STEADY = (*DICTS, "optimizer=adam", "+model.dropout=0", "+model.norm=false", "data.batch_size=13")
 
 
-@pytest.fixture(autouse=True)
-def on_loopback(monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-
-
-def meeting():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return "--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"
-
-
 def words(ranks, *overrides, agent=()):
-    launch = ("-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *meeting(), *agent)
-    return (*launch, "-m", "harness", "train", *TINY, "device=cpu", *overrides)
+    return torchrun_words(ranks, *TINY, "device=cpu", *overrides, agent=agent)
 
 
 def torchrun(ranks, *overrides, agent=(), **options):
