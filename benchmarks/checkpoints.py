@@ -13,13 +13,13 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
-from harness import console, devices, files
 from harness.config.schema import CheckpointConfig, LogConfig
-from harness.folder import RunFolder
 from harness.launch import process
 from harness.models.resnet import resnet50
 from harness.run.attempt import Attempt
-from harness.run.terms import Terms
+from harness.run.folder import RunFolder
+from harness.run.options import RunOptions
+from harness.runtime import console, devices, files
 
 from timing import interleaved, seconds, show
 
@@ -42,7 +42,7 @@ def trained(model, inputs):
 def attempt_in(path, **objects):
     (folder := RunFolder(Path(path))).path.mkdir(exist_ok=True)
     rules, log = CheckpointConfig(1, None, 2, None, 0), LogConfig(False, False)
-    (attempt := Attempt(Terms(folder, {}, 0, rules, log, None, None, ""))).track(**objects)
+    (attempt := Attempt(RunOptions(folder, {}, 0, rules, log, None, None, ""))).track(**objects)
     return attempt
 
 

@@ -15,15 +15,15 @@ from pathlib import Path
 
 import numpy as np
 
-from harness import console
 from harness.checkpoint import store
 from harness.config.compose import Composer
-from harness.curve import metrics
 from harness.data.order import Batching
-from harness.folder import RunFolder
 from harness.launch import process, single
-from harness.randomness import Stream
+from harness.metrics import rows as metrics
 from harness.run import loop
+from harness.run.folder import RunFolder
+from harness.runtime import console
+from harness.runtime.seeding import Seeder
 from harness.training.trainer import Trainer
 
 NOISY = ("model.dropout=0.2", "model.batch_norm=true")
@@ -49,9 +49,9 @@ REPEATED = {50: 20, 100: 3, 150: 20, 200: 8, 250: 20}  # for each seam's step
 
 
 def plant(trainer, change, fault):
-    model, optimizer = trainer.applied.model, trainer.attempt.state.objects["optimizer"]
+    model, optimizer = trainer.task_module.model, trainer.attempt.state.objects["optimizer"]
     if change == "other random numbers":
-        loop.Stream = lambda seed, *labels, **options: Stream(seed + 1, *labels, **options)
+        loop.Seeder = lambda seed, *labels, **options: Seeder(seed + 1, *labels, **options)
     if fault == "weights reset":
         [module.reset_parameters() for module in model.modules() if hasattr(module, "reset_parameters")]
     elif fault == "momentum dropped":

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from harness.errors import InputError, RunError
+from harness.runtime.errors import InputError, RunError
 
 if TYPE_CHECKING:
-    from harness.run.own_loop import Run
+    from harness.run.run import Run
 
 __version__ = "0.1.0"
 __all__ = ["InputError", "Run", "RunError"]
@@ -14,7 +14,7 @@ __all__ = ["InputError", "Run", "RunError"]
 def __getattr__(name: str) -> Any:
     # Run needs torch, which the commands that only read a run must not pay for.
     if name == "Run":
-        from harness.run.own_loop import Run
+        from harness.run.run import Run
 
         return Run
     raise AttributeError(f"module 'harness' has no attribute {name!r}")

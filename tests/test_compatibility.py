@@ -8,7 +8,7 @@ from pathlib import Path
 
 import harness as package
 from harness.cli import COMMANDS
-from harness.config import saved, schema
+from harness.config import schema, yaml_files
 from harness.config.settings import CONF, class_of, flatten
 
 from support import column, harness, kept, rows, status
@@ -33,12 +33,12 @@ def public_names():
         importlib.import_module(f"harness.cli.{name}").add_arguments(parser := argparse.ArgumentParser(add_help=False))
         yield f"command {name}"
         yield from (f"flag {name} {flag}" for action in parser._actions for flag in action.option_strings)
-    top = flatten({k: v for k, v in saved.read(CONF / "config.yaml").items() if k not in ("defaults", "hydra")})
+    top = flatten({k: v for k, v in yaml_files.read(CONF / "config.yaml").items() if k not in ("defaults", "hydra")})
     yield from (f"key {key} {class_of(key)}" for key in top)
     yield from (f"option experiment={path.stem}" for path in (CONF / "experiment").glob("*.yaml"))
     for group, kinds in schema.GROUPS.items():
         for kind in kinds:
-            keys = [key for key in flatten(saved.read(CONF / group / f"{kind}.yaml")) if key != "_kind_"]
+            keys = [key for key in flatten(yaml_files.read(CONF / group / f"{kind}.yaml")) if key != "_kind_"]
             yield f"option {group}={kind}"
             yield from (f"key {group}={kind} {group}.{key} {class_of(f'{group}.{key}')}" for key in keys)
     yield from (f"api {name}" for name in package.__all__)

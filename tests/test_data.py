@@ -16,7 +16,7 @@ from PIL import Image
 
 from harness import InputError
 from harness.config import schema
-from harness.data import cifar10, fashion_mnist, order, samples
+from harness.data import cifar10, fashion_mnist, order, sources
 from harness.data.images import Images, Labelled
 
 from image_files import (
@@ -179,7 +179,7 @@ class Summing(torch.utils.data.Dataset):
 def test_a_large_sum_in_a_dataset_has_the_same_bits_with_and_without_workers():
     torch.set_num_threads(2)
     try:
-        made = [next(samples.of_dataset(Summing(), 0, n).batches(np.arange(4), [slice(0, 4)], 0)) for n in (0, 1)]
+        made = [next(sources.of_dataset(Summing(), 0, n).batches(np.arange(4), [slice(0, 4)], 0)) for n in (0, 1)]
     finally:
         torch.set_num_threads(1)
     assert torch.equal(*made)

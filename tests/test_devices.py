@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils import backend_registration
 
-from harness import devices
+from harness.runtime import devices
 
 from support import (
     TINY,

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from harness.curve import metrics
-from harness.curve.seams import SeamCheck
+from harness.metrics import rows as metrics
+from harness.run.verdict import SeamCheck
 
 from support import TINY, column, contents, harness, refused, rows, seams, status, tiny
 

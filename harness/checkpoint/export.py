@@ -8,15 +8,15 @@ import safetensors.torch
 import torch
 from torch.utils._pytree import tree_map_only
 
-from harness import console, files
-from harness.checkpoint import choose
 from harness.checkpoint.manifest import Manifest
-from harness.checkpoint.saved import Saved
-from harness.errors import InputError, RunError
+from harness.checkpoint.reader import CheckpointReader
+from harness.run import choose
+from harness.runtime import console, files
+from harness.runtime.errors import InputError, RunError
 
 
 def write(folder: Path, found: Manifest, output: Path, ema: bool) -> None:
-    source = Saved.at(folder, found)
+    source = CheckpointReader.at(folder, found)
     if ema and "ema" not in found.kinds:
         raise InputError(f"{folder} has no EMA weights. Train with trainer.ema=0.999, or drop --ema.")
     modules = [name for name, kind in found.kinds.items() if kind == "module"]
@@ -44,7 +44,7 @@ def _write_safetensors(weights: dict[str, Any], found: Manifest, path: Path) -> 
     path.chmod(mode)  # safetensors ignores the umask
 
 
-def _tutorial_layout(source: Saved, found: Manifest, weights: dict[str, Any]) -> dict[str, Any]:
+def _tutorial_layout(source: CheckpointReader, found: Manifest, weights: dict[str, Any]) -> dict[str, Any]:
     # As in the tutorial, the epoch is the one in which the last step ran.
     epoch = found.epoch - (found.offset == 0)
     content = {"epoch": epoch, "step": found.step, "model_state_dict": weights}

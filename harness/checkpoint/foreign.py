@@ -14,10 +14,11 @@ from typing import Any
 import safetensors
 import torch
 
-from harness import console, unpickling
-from harness.checkpoint import choose, saved
+from harness.checkpoint import reader
 from harness.checkpoint.manifest import Manifest
-from harness.errors import InputError
+from harness.run import choose
+from harness.runtime import console, unpickling
+from harness.runtime.errors import InputError
 
 _WEIGHTS = ("model_state_dict", "state_dict", "model", "model_state", "net", "network", "module", "weights")
 _STEP = ("global_step", "step", "steps", "iteration", "iter_num", "iter")
@@ -76,7 +77,7 @@ def of_checkpoint(folder: Path, found: Manifest, weights_only: bool) -> Foreign:
     """One of the harness's own checkpoints, for a model that need not be the same."""
     if (module := choose.only(found, "module", "model")) is None:
         raise InputError(f"{folder} holds {console.some(found.kinds)}. Track the one to use under the name model.")
-    source, optimizers = saved.Saved.at(folder, found), {}
+    source, optimizers = reader.CheckpointReader.at(folder, found), {}
     for name in (name for name, kind in found.kinds.items() if kind == "optimizer" and not weights_only):
         state = optimizers[name] = source.value(name)
         state["state"] = {key.removeprefix(f"{module}."): value for key, value in state["state"].items()}
@@ -117,7 +118,7 @@ def _read_file(path: Path) -> Any:
 
 
 def _read_safetensors(paths: list[Path]) -> dict[str, torch.Tensor]:
-    names, get = saved.open_tensors(paths)
+    names, get = reader.open_tensors(paths)
     return {name: get(name).clone() for name in names}
 
 
@@ -168,7 +169,7 @@ def _read_folder(folder: Path) -> Any:
         node = content
         for key in parents:
             node = node.setdefault(key, {})
-        node[last] = saved.assembled(parts[name])
+        node[last] = reader.assembled(parts[name])
     return _with_lists(content)
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import xxhash
 
-from harness import files
-from harness.errors import InputError, RunError
+from harness.runtime import files
+from harness.runtime.errors import InputError, RunError
 
 FORMAT = 1
 NAME = "manifest.json"
@@ -21,7 +21,7 @@ MAX_BYTES = 64 << 20
 _SEAL = re.compile(rb'"checksum": "([0-9a-f]{32})"')  # the first one is the manifest's own
 _BLANK = b"0" * 32
 
-Pieces = dict[str, str]
+LeafDigests = dict[str, str]
 
 
 class Damaged(Exception):
@@ -43,11 +43,11 @@ class Manifest:
     non_finite: list[str] = dataclasses.field(default_factory=list)  # buffers that were so from the start
     files: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
 
-    def pieces(self) -> Pieces:
-        return pieces(self.state, self.tensors)
+    def leaves(self) -> LeafDigests:
+        return leaves(self.state, self.tensors)
 
 
-def pieces(state: Mapping[str, Any], tensors: Mapping[str, Mapping[str, Any]]) -> Pieces:
+def leaves(state: Mapping[str, Any], tensors: Mapping[str, Mapping[str, Any]]) -> LeafDigests:
     """Each logical value of a state, as text under its path. Equal states have equal pieces."""
     found = {}
 
@@ -71,11 +71,11 @@ def pieces(state: Mapping[str, Any], tensors: Mapping[str, Mapping[str, Any]]) -
     return found
 
 
-def differing_pieces(first: Pieces, second: Pieces) -> list[str]:
+def differing_leaves(first: LeafDigests, second: LeafDigests) -> list[str]:
     return [path for path in {**first, **second} if first.get(path) != second.get(path)]
 
 
-def digest(found: Pieces) -> str:
+def digest(found: LeafDigests) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(found, sort_keys=True).encode())
 
 
@@ -90,7 +90,7 @@ def checksum(path: Path) -> dict[str, Any]:
 
 def encode(manifest: Manifest) -> bytes:
     head = {"format": FORMAT, "algorithm": ALGORITHM, "checksum": _BLANK.decode()}
-    fields = {**head, "digest": digest(manifest.pieces()), **vars(manifest)}
+    fields = {**head, "digest": digest(manifest.leaves()), **vars(manifest)}
     lines = ",\n".join(f' "{key}": {json.dumps(value)}' for key, value in fields.items())
     content = f"{{\n{lines}\n}}\n".encode()
     if len(content) > MAX_BYTES:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from harness import console
 from harness.checkpoint import tree
-from harness.checkpoint.saved import Saved
-from harness.errors import InputError
+from harness.checkpoint.reader import CheckpointReader
+from harness.runtime import console
+from harness.runtime.errors import InputError
 
 # These choose an implementation, which is the business of whoever built the live optimizer.
 FLAGS = ("fused", "foreach", "capturable", "differentiable", "param_names")
@@ -36,7 +36,7 @@ def capture(optimizer: Optimizer, names: list[str]) -> dict[str, Any]:
     }
 
 
-def restore(optimizer: Optimizer, names: list[str], saved: Saved, entry: str) -> None:
+def restore(optimizer: Optimizer, names: list[str], saved: CheckpointReader, entry: str) -> None:
     live = dict(zip(names, parameters(optimizer), strict=True))
     groups = optimizer.state_dict()["param_groups"]
     _check_groups(entry, saved.state[entry]["param_groups"], [[names[i] for i in g["params"]] for g in groups])

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from harness.errors import InputError, RunError
+from harness.runtime.errors import InputError, RunError
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:

@@ -8,10 +8,10 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from harness import console, devices
 from harness.checkpoint import manifest, optimizers, shards, tree
-from harness.checkpoint.saved import Saved
-from harness.errors import InputError
+from harness.checkpoint.reader import CheckpointReader
+from harness.runtime import console, devices
+from harness.runtime.errors import InputError
 
 # In the order of restoring: an optimizer follows its parameters, and a scheduler its optimizer.
 _KINDS: dict[str, Any] = {
@@ -99,15 +99,15 @@ class State:
             return live.get_state()
         return live if kind in ("tensor", "dict", "list") else live.state_dict()
 
-    def pieces(self) -> manifest.Pieces:
+    def leaves(self) -> manifest.LeafDigests:
         state, tensors = self.capture()
-        return manifest.pieces(state, {name: tree.describe(shards.whole(t)) for name, t in tensors.items()})
+        return manifest.leaves(state, {name: tree.describe(shards.whole(t)) for name, t in tensors.items()})
 
     def differences(self, saved: manifest.Manifest) -> list[str]:
         """The paths at which the live objects are not what a checkpoint holds."""
-        live, expected = self.pieces(), saved.pieces()
+        live, expected = self.leaves(), saved.leaves()
         differing = []
-        for path in manifest.differing_pieces(expected, live):
+        for path in manifest.differing_leaves(expected, live):
             name = path.partition("/")[0]
             kind = self.kinds.get(name) or saved.kinds[name]
             # Another PyTorch has further hyperparameters, and the scaler comes and goes with the precision.
@@ -116,7 +116,7 @@ class State:
                 differing.append(path)
         return differing
 
-    def restore(self, name: str, saved: Saved) -> None:
+    def restore(self, name: str, saved: CheckpointReader) -> None:
         live, kind = self.objects[name], self.kinds[name]
         if kind == "scaler" and not (live.is_enabled() and saved.state.get(name)):
             return
@@ -149,7 +149,7 @@ class State:
 
 
 def restore_module(
-    module: nn.Module, saved: Saved, entry: str, *, exact: bool = True, skip: Collection[str] = ()
+    module: nn.Module, saved: CheckpointReader, entry: str, *, exact: bool = True, skip: Collection[str] = ()
 ) -> None:
     """Copy saved weights into a module. Unless `exact`, they may be of another dtype."""
     state = module.state_dict()

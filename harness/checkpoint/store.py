@@ -6,10 +6,10 @@ import re
 import shutil
 from pathlib import Path
 
-from harness import console, files
 from harness.checkpoint import manifest
 from harness.checkpoint.manifest import Damaged, Manifest
-from harness.errors import RunError
+from harness.runtime import console, files
+from harness.runtime.errors import RunError
 
 
 def path_of(folder: Path, step: int) -> Path:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import xxhash
 
-from harness.errors import InputError
+from harness.runtime.errors import InputError
 
 MAX_DEPTH = 20
 

@@ -10,11 +10,11 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from harness import console, devices
-from harness.checkpoint import manifest, saved, shards, store, tree
+from harness.checkpoint import manifest, reader, shards, store, tree
 from harness.checkpoint.manifest import Manifest
-from harness.errors import RunError
-from harness.ranks import Ranks
+from harness.runtime import console, devices
+from harness.runtime.errors import RunError
+from harness.runtime.ranks import Ranks
 
 FAILURES = (OSError, RunError, safetensors.SafetensorError)
 
@@ -87,12 +87,12 @@ class Writer:
         self, content: Manifest, copies: dict[str, torch.Tensor], before_commit: Callable[[], object]
     ) -> Manifest:
         try:
-            staged = self._ranks.decide(lambda: store.stage(self._folder, content.step))
+            staged = self._ranks.on_rank0(lambda: store.stage(self._folder, content.step))
             if self._sharded:
                 shards.save(staged, copies, self._ranks.host_group)
             else:
                 safetensors.torch.save_file(copies, staged / "state.safetensors")
-            return self._ranks.decide(lambda: self._commit(staged, content, copies, before_commit))
+            return self._ranks.on_rank0(lambda: self._commit(staged, content, copies, before_commit))
         except FAILURES:
             if self._ranks.leads:
                 store.clear_leftovers(self._folder)
@@ -115,7 +115,7 @@ class Writer:
         paths = sorted(staged.glob("*.safetensors"))
         read: Callable[[str], torch.Tensor] = copies.__getitem__
         if self._sharded:  # one tensor at a time, so that this rank never holds them all
-            _, read = saved.open_tensors(paths)
+            _, read = reader.open_tensors(paths)
         content = dataclasses.replace(
             content,
             tensors={name: tree.describe(read(name)) for name in copies},

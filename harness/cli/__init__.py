@@ -9,8 +9,9 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 
-from harness import __version__, console
-from harness.errors import HarnessError
+from harness import __version__
+from harness.runtime import console
+from harness.runtime.errors import HarnessError
 
 COMMANDS = {
     "train": "start or continue a run, or with -m a sweep",

@@ -4,14 +4,14 @@ import argparse
 import dataclasses
 from typing import Any
 
-from harness import console
 from harness.cli import heavy_imports, printing
 from harness.config import schema
 from harness.config.settings import compare_flat, differences
-from harness.errors import InputError
 from harness.evidence import check, tables
 from harness.evidence.compare import Comparison, Trace, compare
-from harness.folder import RunFolder, open_run
+from harness.run.folder import RunFolder, open_run
+from harness.runtime import console
+from harness.runtime.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,8 +4,9 @@ import argparse
 import importlib.metadata
 import platform
 
-from harness import __version__, console
+from harness import __version__
 from harness.cli import heavy_imports
+from harness.runtime import console
 
 _PACKAGES = ("torch", "torchvision", "hydra-core", "tensorboard", "safetensors")
 _PLUGINS = ("hydra-joblib-launcher", "hydra-optuna-sweeper", "hydra-submitit-launcher")
@@ -17,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     with heavy_imports():
-        from harness import devices
+        from harness.runtime import devices
 
     console.say(f"harness {__version__}, Python {platform.python_version()}, {platform.platform()}")
     console.say(", ".join(f"{name} {_version(name)}" for name in _PACKAGES))

@@ -6,9 +6,9 @@ It takes train's overrides, and leaves no run behind. trainer.stop_at sets how f
 import argparse
 import dataclasses
 
-from harness import console
 from harness.cli import configuring, heavy_imports, printing
-from harness.errors import InputError
+from harness.runtime import console
+from harness.runtime.errors import InputError
 
 _HEADLINES = {
     "resumable": "Passed. The killed run and the straight one are",

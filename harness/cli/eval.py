@@ -8,13 +8,13 @@ import argparse
 import logging
 from pathlib import Path
 
-from harness import console
-from harness.checkpoint import choose
 from harness.cli import configuring, heavy_imports, printing
 from harness.config.compose import trainer_settings
 from harness.config.settings import is_own_loop
-from harness.errors import InputError
-from harness.folder import run_around
+from harness.run import choose
+from harness.run.folder import run_around
+from harness.runtime import console
+from harness.runtime.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,10 +35,10 @@ def run(arguments: argparse.Namespace) -> int:
     if base and config.data["val_fraction"] and typed & {"seed", "data.val_fraction"}:
         console.warn("This holds out other samples than the run did, so it has trained on some of them.")
     with heavy_imports():
-        from harness.training import scoring
+        from harness.training import eval_checkpoint
 
     with console.showing(logging.WARNING if arguments.json else logging.INFO):
-        scores = scoring.score_checkpoint(config, found or path)
+        scores = eval_checkpoint.score_checkpoint(config, found or path)
     if arguments.json:
         printing.as_json({"step": found[1].step if found else None, **scores})
     else:

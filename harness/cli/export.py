@@ -7,10 +7,11 @@ model_state_dict, optimizer_state_dict and epoch.
 import argparse
 from pathlib import Path
 
-from harness import console
-from harness.checkpoint import choose, manifest
+from harness.checkpoint import manifest
 from harness.cli import heavy_imports
-from harness.errors import InputError
+from harness.run import choose
+from harness.runtime import console
+from harness.runtime.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

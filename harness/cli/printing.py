@@ -5,8 +5,8 @@ import os
 import sys
 from typing import Any
 
-from harness import console
 from harness.evidence.tables import Table
+from harness.runtime import console
 
 _COLOURS = {"finished": 32, "exact": 32, "running": 36, "restored": 36, "stopped": 33, "close": 33}
 _COLOURS.update(failed=31, crashed=31, broken=31)

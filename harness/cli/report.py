@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from harness import console
-from harness.errors import InputError
-from harness.folder import open_run, runs_under
+from harness.run.folder import open_run, runs_under
+from harness.runtime import console
+from harness.runtime.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,12 +3,12 @@
 import argparse
 from pathlib import Path
 
-from harness import console
 from harness.cli import printing
 from harness.config.settings import is_own_loop
-from harness.errors import InputError
 from harness.evidence import status, tables
-from harness.folder import RunFolder, runs_under
+from harness.run.folder import RunFolder, runs_under
+from harness.runtime import console
+from harness.runtime.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

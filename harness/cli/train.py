@@ -15,14 +15,14 @@ from typing import Any
 
 from hydra.types import RunMode
 
-from harness import console, signals
 from harness.cli import configuring, heavy_imports, printing
 from harness.config import compose
 from harness.config.settings import override
 from harness.config.validate import resolve, validate
-from harness.errors import InputError
 from harness.evidence import status, tables
-from harness.folder import RunFolder
+from harness.run.folder import RunFolder
+from harness.runtime import console, signals
+from harness.runtime.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -25,12 +25,12 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from harness import console
-from harness.config import saved, schema
+from harness.config import schema, yaml_files
 from harness.config.settings import CONF, DATA_ROOT, Settings, flatten, is_own_loop, override, with_defaults
 from harness.config.validate import replace_text, resolve, unknown_key, validate
-from harness.errors import InputError
-from harness.folder import RunFolder, open_run, run_around
+from harness.run.folder import RunFolder, open_run, run_around
+from harness.runtime import console
+from harness.runtime.errors import InputError
 
 _PATH_KEYS = ("resume", "fork", "init_from", "name", "run.dir", "run.root", "data.root")
 
@@ -63,7 +63,7 @@ class _Repository(ConfigRepository):
         path = next((path for path in paths if path.is_file()), None)
         if path is None or path.is_relative_to(CONF):
             return super().load_config(config_path)
-        content = saved.checked(path)
+        content = yaml_files.checked(path)
         if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise InputError(f"{path} is in UTF-16, which Hydra cannot read. Save it as UTF-8.")
         loaded = super().load_config(config_path)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.config import saved, schema
+from harness.config import schema, yaml_files
 
 Settings = dict[str, Any]
 
@@ -84,7 +84,7 @@ def class_of(key: str) -> str:
 
 @functools.cache
 def _defaults(name: str) -> Settings:
-    return {key: value for key, value in saved.read(CONF / name).items() if key not in ("defaults", "hydra")}
+    return {key: value for key, value in yaml_files.read(CONF / name).items() if key not in ("defaults", "hydra")}
 
 
 def with_defaults(settings: Settings) -> Settings:

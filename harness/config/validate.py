@@ -14,7 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 from harness.config import schema
 from harness.config.schema import Config
 from harness.config.settings import DATA_ROOT, Settings, flatten, kind_of, options_of, show, with_defaults
-from harness.errors import InputError
+from harness.runtime.errors import InputError
 
 _WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "a mapping"}
 

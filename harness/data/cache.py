@@ -9,8 +9,8 @@ import numpy as np
 import safetensors.numpy
 import xxhash
 
-from harness import console, files
 from harness.data.images import Labelled
+from harness.runtime import console, files
 
 
 def fingerprint(arrays: Iterable[np.ndarray]) -> str:

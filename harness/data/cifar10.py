@@ -10,10 +10,10 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from harness import console, unpickling
 from harness.data import cache, download, folders
 from harness.data.images import ImageSet, Labelled
-from harness.errors import InputError
+from harness.runtime import console, unpickling
+from harness.runtime.errors import InputError
 
 ARCHIVE = "cifar-10-python.tar.gz"
 MD5 = "c58f30108f718f92721af3b95e74349a"

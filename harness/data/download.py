@@ -8,8 +8,8 @@ from pathlib import Path
 
 import filelock
 
-from harness import console, files
-from harness.errors import InputError
+from harness.runtime import console, files
+from harness.runtime.errors import InputError
 
 
 def fetch(url: str, target: Path, md5: str) -> None:

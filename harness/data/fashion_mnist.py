@@ -9,7 +9,7 @@ import numpy as np
 
 from harness.data import cache, download
 from harness.data.images import ImageSet, Labelled
-from harness.errors import InputError
+from harness.runtime.errors import InputError
 
 MD5 = {
     "train-images-idx3-ubyte": "8d4fb7e6c68d591d4c3dfef9ec88bf0d",

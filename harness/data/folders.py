@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from harness import console
 from harness.data import cache
 from harness.data.images import ImageSet, Labelled
-from harness.errors import InputError
+from harness.runtime import console
+from harness.runtime.errors import InputError
 
 _EXTENSIONS = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
 

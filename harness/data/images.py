@@ -7,9 +7,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from harness import randomness
 from harness.config import schema
-from harness.errors import InputError
+from harness.runtime import seeding
+from harness.runtime.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Images:
 
     def _moves(self, epoch: int) -> np.ndarray:
         """For each image: the top and left of its crop, and whether it is mirrored."""
-        draw = randomness.generator(self._seed, "augmentation", epoch)
+        draw = seeding.generator(self._seed, "augmentation", epoch)
         corners = draw.randint(2 * self._options.crop + 1, size=(len(self), 2), dtype=np.int64)
         mirrored = draw.randint(2, size=(len(self), 1), dtype=np.int64) * self._options.flip
         return np.hstack([corners, mirrored])

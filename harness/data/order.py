@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from harness import randomness
-from harness.errors import InputError
+from harness.runtime import seeding
+from harness.runtime.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Batching:
     def order(self, seed: int, epoch: int) -> np.ndarray:
         if not self.shuffle:
             return np.arange(self.samples)
-        return randomness.generator(seed, "order", epoch).permutation(self.samples)
+        return seeding.generator(seed, "order", epoch).permutation(self.samples)
 
     def steps_by(self, epochs: int, known: Position) -> int:
         """The step at which `epochs` epochs are over, counted from a known position."""
@@ -81,5 +81,5 @@ def hold_out(samples: int, fraction: float, seed: int) -> tuple[np.ndarray, np.n
     held = round(samples * fraction)
     if not 0 < held < samples:
         raise InputError(f"data.val_fraction={fraction} holds out {held} of {samples} samples. Change it.")
-    order = randomness.generator(seed, "validation").permutation(samples)
+    order = seeding.generator(seed, "validation").permutation(samples)
     return np.sort(order[held:]), np.sort(order[:held])

@@ -5,8 +5,8 @@ import math
 import numpy as np
 import torch
 
-from harness import randomness
 from harness.config import schema
+from harness.runtime import seeding
 
 _UNIT = 1024
 
@@ -20,12 +20,12 @@ def _normal(draw: np.random.RandomState, *shape: int) -> np.ndarray:
 
 
 def regression(options: schema.Synthetic, seed: int, split: str, count: int) -> list[torch.Tensor]:
-    draw = randomness.generator(seed, "synthetic", split)
+    draw = seeding.generator(seed, "synthetic", split)
     inputs = _normal(draw, count, options.inputs)
     if options.targets == "noise":
         targets = _normal(draw, count, options.outputs) / _UNIT
     else:
-        teacher, width = randomness.generator(seed, "synthetic", "teacher"), 32
+        teacher, width = seeding.generator(seed, "synthetic", "teacher"), 32
         first, second = _normal(teacher, options.inputs, width), _normal(teacher, width, options.outputs)
         # Sums of whole numbers below 2**53 are exact in any order.
         product = np.maximum(inputs.astype(float) @ first, 0) @ second
@@ -34,7 +34,7 @@ def regression(options: schema.Synthetic, seed: int, split: str, count: int) -> 
 
 
 def ring(options: schema.Ring, seed: int) -> list[torch.Tensor]:
-    draw = randomness.generator(seed, "ring")
+    draw = seeding.generator(seed, "ring")
     cluster = draw.randint(options.modes, size=options.samples, dtype=np.int64)
     angle = 2 * np.pi * cluster / options.modes
     centres = np.round(_UNIT * np.stack([np.cos(angle), np.sin(angle)], 1))

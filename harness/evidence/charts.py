@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
-from harness import console
-from harness.curve import metrics
 from harness.evidence.curves import Curves, Series
 from harness.evidence.status import Status
+from harness.metrics import rows as metrics
+from harness.runtime import console
 
 POINTS = 1200
 VERDICTS = {"exact": "#1a7f37", "restored": "#0969da", "close": "#bf8700", "broken": "#cf222e"}

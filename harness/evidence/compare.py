@@ -4,22 +4,22 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import console
 from harness.checkpoint import store
-from harness.checkpoint.manifest import Pieces, differing_pieces
-from harness.curve import metrics
-from harness.curve.metrics import Row
-from harness.folder import RunFolder
+from harness.checkpoint.manifest import LeafDigests, differing_leaves
+from harness.metrics import rows as metrics
+from harness.metrics.rows import Row
+from harness.run.folder import RunFolder
+from harness.runtime import console
 
 
 @dataclass(frozen=True)
 class Trace:
     metrics: Path
-    states: Mapping[int, Callable[[], Pieces]]  # by step
+    states: Mapping[int, Callable[[], LeafDigests]]  # by step
 
     @staticmethod
     def of(folder: RunFolder) -> "Trace":
-        return Trace(folder.metrics, {step: one.pieces for step, one in store.readable(folder.checkpoints).items()})
+        return Trace(folder.metrics, {step: one.leaves for step, one in store.readable(folder.checkpoints).items()})
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def compare(first: Trace, second: Trace) -> Comparison:
             break
         steps += 1
     for step in sorted(first.states.keys() & second.states.keys()):
-        if pieces := differing_pieces(first.states[step](), second.states[step]()):
+        if pieces := differing_leaves(first.states[step](), second.states[step]()):
             return Comparison(steps, equal, **in_rows, state_step=step, pieces=tuple(pieces))
         equal.append(step)
     return Comparison(steps, equal, **in_rows)

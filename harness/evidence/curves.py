@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.curve import metrics
+from harness.metrics import rows as metrics
 
 
 @dataclass(frozen=True)

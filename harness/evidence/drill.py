@@ -17,16 +17,16 @@ import numpy as np
 import torch
 import xxhash
 
-from harness import console
 from harness.checkpoint import tree
-from harness.checkpoint.manifest import Pieces, differing_pieces
+from harness.checkpoint.manifest import LeafDigests, differing_leaves
 from harness.config.schema import Config
-from harness.curve import metrics
-from harness.data.samples import Loaded
-from harness.errors import InputError
+from harness.data.sources import DatasetSource
 from harness.evidence import scratch
 from harness.evidence.compare import Comparison, Trace, compare
-from harness.folder import RunFolder
+from harness.metrics import rows as metrics
+from harness.run.folder import RunFolder
+from harness.runtime import console
+from harness.runtime.errors import InputError
 from harness.training.trainer import Trainer
 
 STEPS = 40
@@ -53,7 +53,7 @@ class _Witness:
 
     def __call__(self, trainer: Trainer) -> None:
         attempt = trainer.attempt
-        seen = {"state": attempt.state.pieces(), "loose": dict(_loose_values(trainer))}
+        seen = {"state": attempt.state.leaves(), "loose": dict(_loose_values(trainer))}
         path = self.folder / f"state-{attempt.step}.json"
         first_time = not path.exists()
         path.write_text(json.dumps(seen))
@@ -95,7 +95,7 @@ def drill(config: Config, announce: bool) -> Result:
         return Result("resumable", comparison, kills)
 
 
-def _noted(folder: RunFolder, step: int, part: str) -> Pieces:
+def _noted(folder: RunFolder, step: int, part: str) -> LeafDigests:
     path = folder.path / f"state-{step}.json"
     return json.loads(path.read_text())[part] if path.exists() else {}
 
@@ -118,7 +118,7 @@ def _why_not_repeatable(config: Config) -> str:
 
 def _why_not_resumable(comparison: Comparison, straight: RunFolder, killed: RunFolder) -> str:
     step = comparison.step or 0
-    if loose := differing_pieces(_noted(straight, step, "loose"), _noted(killed, step, "loose")):
+    if loose := differing_leaves(_noted(straight, step, "loose"), _noted(killed, step, "loose")):
         return (
             f"{console.some(loose, 3)} changes during training, and is in no state_dict. Make it a buffer, or "
             "return it from get_extra_state. A dataset must not keep state at all."
@@ -133,9 +133,11 @@ def _why_not_resumable(comparison: Comparison, straight: RunFolder, killed: RunF
 
 def _loose_values(trainer: Trainer) -> Iterator[tuple[str, str]]:
     """The plain attributes of the user's objects: where state that is not saved usually hides."""
-    owners: dict[str, Any] = {f"model.{name}".rstrip("."): one for name, one in trainer.applied.model.named_modules()}
+    owners: dict[str, Any] = {
+        f"model.{name}".rstrip("."): one for name, one in trainer.task_module.model.named_modules()
+    }
     owners.update(task=trainer.task, **trainer.attempt.state.of_kind("optimizer"))
-    if isinstance(source := trainer.data.train.source, Loaded):
+    if isinstance(source := trainer.data.train.source, DatasetSource):
         owners["data.train"] = source.dataset
     for owner, one in owners.items():
         values = {**getattr(one, "__dict__", {})}

@@ -6,15 +6,15 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import console
 from harness.checkpoint import store
 from harness.config.compose import trainer_settings
 from harness.config.validate import validate
-from harness.errors import InputError
 from harness.evidence import scratch
 from harness.evidence.compare import Comparison, Trace, compare
-from harness.folder import RunFolder
 from harness.run import provenance
+from harness.run.folder import RunFolder
+from harness.runtime import console
+from harness.runtime.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import matplotlib
 
-from harness import console, files
 from harness.evidence import charts, curves, status, tables
 from harness.evidence.charts import Drawn
-from harness.folder import RunFolder
+from harness.run.folder import RunFolder
+from harness.runtime import console, files
 
 _BADGES = {"state": ("running", "finished", "stopped", "failed", "crashed"), "seam": tuple(charts.VERDICTS)}
 

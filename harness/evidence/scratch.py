@@ -6,13 +6,13 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from harness import console, signals
 from harness.config.schema import CheckpointConfig, Config, LogConfig
 from harness.config.settings import settings_of
-from harness.errors import InputError, RunError
-from harness.folder import RunFolder
 from harness.launch import single
 from harness.launch.supervisor import Supervisor
+from harness.run.folder import RunFolder
+from harness.runtime import console, signals
+from harness.runtime.errors import InputError, RunError
 from harness.training.trainer import Trainer
 
 

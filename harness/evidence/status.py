@@ -4,12 +4,12 @@ import contextlib
 import itertools
 from typing import Any
 
-from harness import history
 from harness.checkpoint import manifest, store
-from harness.curve import metrics, seams
-from harness.errors import InputError
-from harness.folder import RunFolder
-from harness.history import AttemptRecord
+from harness.metrics import rows as metrics
+from harness.run import history, verdict
+from harness.run.folder import RunFolder
+from harness.run.history import AttemptRecord
+from harness.runtime.errors import InputError
 
 Status = dict[str, Any]
 
@@ -19,7 +19,7 @@ def of(folder: RunFolder) -> Status:
     row = next(iter(metrics.last_rows(folder.metrics, 1)), {})
     last = attempts[-1] if attempts else None
     if last and last.state is None and not running:
-        attempts[-1] = last = seams.abandoned(last, folder.metrics)
+        attempts[-1] = last = verdict.abandoned(last, folder.metrics)
     loss = metrics.main_loss(row)
     return {
         "dir": str(folder),

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from harness import console
 from harness.config import schema
 from harness.config.compose import named_run
 from harness.config.schema import Config
@@ -24,8 +23,9 @@ from harness.config.settings import (
     show,
     with_defaults,
 )
-from harness.errors import InputError
-from harness.folder import RunFolder, open_run, runs_under
+from harness.run.folder import RunFolder, open_run, runs_under
+from harness.runtime import console
+from harness.runtime.errors import InputError
 
 
 def folder_for(config: Config) -> RunFolder:

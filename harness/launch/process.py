@@ -18,11 +18,11 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, TypeVar
 
-from harness import console, devices, signals
-from harness.errors import HarnessError, RunError
-from harness.pulse import Pulse
 from harness.run import provenance
 from harness.run.ending import Ending, ending_of, stopped_by
+from harness.runtime import console, devices, signals
+from harness.runtime.errors import HarnessError, RunError
+from harness.runtime.heartbeat import Heartbeat
 
 T = TypeVar("T")
 
@@ -47,20 +47,20 @@ def _context(fresh: bool = False) -> Any:
     return multiprocessing.get_context("fork" if devices.can_fork() and not fresh else "spawn")
 
 
-class Silence:
+class Watchdog:
     """Measures how long an attempt has gone without a sign of life."""
 
-    def __init__(self, pulse: Pulse, limit: float | None) -> None:
-        self._pulse, self._limit = pulse, limit
+    def __init__(self, heartbeat: Heartbeat, limit: float | None) -> None:
+        self._heartbeat, self._limit = heartbeat, limit
         self._beats, self._looked = -1, time.monotonic()
         self.seconds = 0.0
 
     def too_long(self) -> bool:
-        now, beats = time.monotonic(), self._pulse.beats
+        now, beats = time.monotonic(), self._heartbeat.beats
         # Time in which the watcher did not run either, as after Ctrl-Z, is no silence.
         self.seconds = self.seconds + min(now - self._looked, 1.0) if beats == self._beats else 0.0
         self._beats, self._looked = beats, now
-        return self._limit is not None and self.seconds > self._limit * max(self._pulse.patience, 1.0)
+        return self._limit is not None and self.seconds > self._limit * max(self._heartbeat.patience, 1.0)
 
 
 def reported(work: Callable[[], object], log: Path | None = None) -> Ending:
@@ -80,13 +80,15 @@ def reported(work: Callable[[], object], log: Path | None = None) -> Ending:
     return ending_of(None)
 
 
-def _child(work: Callable[[Pulse], object], pulse: Pulse, sender: Connection, stacks: str, log: Path) -> None:
+def _child(
+    work: Callable[[Heartbeat], object], heartbeat: Heartbeat, sender: Connection, stacks: str, log: Path
+) -> None:
     _bind_to_parent()
-    pulse.patience = 0
+    heartbeat.patience = 0
 
     def attempt() -> None:
         signals.stop_at_once()
-        work(pulse)
+        work(heartbeat)
 
     with open(stacks, "a") as file:
         faulthandler.enable(file)
@@ -109,14 +111,16 @@ def _bind_to_parent() -> None:
 
 
 class Child:
-    def __init__(self, work: Callable[[Pulse], object], pulse: Pulse, log: Path, fresh: bool = False) -> None:
+    def __init__(
+        self, work: Callable[[Heartbeat], object], heartbeat: Heartbeat, log: Path, fresh: bool = False
+    ) -> None:
         """Start `work`. Unless `fresh`, it is forked where that is safe."""
-        self._pulse = pulse
-        pulse.begun, pulse.patience = False, float("inf")  # until the child is up
+        self._heartbeat = heartbeat
+        heartbeat.begun, heartbeat.patience = False, float("inf")  # until the child is up
         descriptor, self._stacks = tempfile.mkstemp(prefix="harness-stacks-")
         os.close(descriptor)
         self._receiver, sender = multiprocessing.Pipe(duplex=False)
-        self._process = _context(fresh).Process(target=_child, args=(work, pulse, sender, self._stacks, log))
+        self._process = _context(fresh).Process(target=_child, args=(work, heartbeat, sender, self._stacks, log))
         with signals.deferred():
             self._process.start()
         sender.close()
@@ -128,7 +132,7 @@ class Child:
     def wait(self, hang_seconds: float | None, stop: Callable[[], int]) -> Ending:
         """`stop` gives the signal that the attempt should obey, if any."""
         try:
-            return self._watch(Silence(self._pulse, hang_seconds), stop)
+            return self._watch(Watchdog(self._heartbeat, hang_seconds), stop)
         finally:
             self.kill()
             self._process.join(EXIT_SECONDS)
@@ -137,12 +141,12 @@ class Child:
                 self.stacks = Path(self._stacks).read_text(errors="replace").strip()
                 os.unlink(self._stacks)
 
-    def _watch(self, silence: Silence, stop: Callable[[], int]) -> Ending:
-        process, pulse = self._process, self._pulse
+    def _watch(self, silence: Watchdog, stop: Callable[[], int]) -> Ending:
+        process, heartbeat = self._process, self._heartbeat
         while not wait([self._receiver, process.sentinel], POLL_SECONDS) and process.is_alive():
-            pulse.stop = stop()
-            if pulse.stop and not pulse.begun:
-                return stopped_by(pulse.stop)
+            heartbeat.stop = stop()
+            if heartbeat.stop and not heartbeat.begun:
+                return stopped_by(heartbeat.stop)
             if silence.too_long():
                 if _DUMP:
                     os.kill(process.pid, _DUMP)

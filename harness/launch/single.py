@@ -7,20 +7,20 @@ import logging
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from harness import console
 from harness.checkpoint import manifest, store
 from harness.config import schema
 from harness.config.compose import named_run
 from harness.config.schema import Config
 from harness.config.settings import differences, settings_of, with_defaults
 from harness.config.validate import validate
-from harness.errors import InputError
-from harness.folder import RunFolder
 from harness.launch import find, process, supervisor
-from harness.pulse import Pulse
-from harness.ranks import Ranks
 from harness.run.ending import FINISHED, Ending
-from harness.training import inheritance, trainer
+from harness.run.folder import RunFolder
+from harness.runtime import console
+from harness.runtime.errors import InputError
+from harness.runtime.heartbeat import Heartbeat
+from harness.runtime.ranks import Ranks
+from harness.training import fork_optimizer, trainer
 
 _RETENTION = ("checkpoint.keep_last", "checkpoint.keep_every", "checkpoint.keep_best", "eval.monitor", "eval.mode")
 
@@ -36,7 +36,7 @@ def with_inheritance(config: Config, typed: Collection[str], in_child: bool) -> 
 
 def _inherited(config: Config, typed: Collection[str]) -> dict[str, Any]:
     with console.showing(logging.ERROR):  # the attempt reads the checkpoint again, and speaks of it
-        return inheritance.optimizer_settings(config, typed)
+        return fork_optimizer.optimizer_settings(config, typed)
 
 
 def with_retention(config: Config, folder: RunFolder, typed: Collection[str]) -> Config:
@@ -81,12 +81,12 @@ def _is_done(folder: RunFolder, config: Config) -> bool:
 def attempt(
     folder: RunFolder,
     config: Config,
-    pulse: Pulse,
+    heartbeat: Heartbeat,
     after_step: Callable[[trainer.Trainer], object] | None = None,
     quiet: bool = False,
 ) -> None:
     with console.showing(logging.ERROR) if quiet else contextlib.nullcontext():
-        trainer.train(config, folder, pulse, Ranks(), after_step)
+        trainer.train(config, folder, heartbeat, Ranks(), after_step)
 
 
 def require_single(config: Config) -> None:
@@ -105,7 +105,7 @@ def train(config: Config, folder: RunFolder, watcher: supervisor.Supervisor | No
         if config.recovery.enabled:
             return (watcher or supervisor.Supervisor(config, folder, functools.partial(attempt, folder))).run()
         unsupervised(config)
-        return crash_shown(process.reported(lambda: attempt(folder, config, Pulse()), folder.log), folder)
+        return crash_shown(process.reported(lambda: attempt(folder, config, Heartbeat()), folder.log), folder)
 
 
 def unsupervised(config: Config) -> None:

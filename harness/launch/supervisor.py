@@ -9,13 +9,14 @@ import sys
 import time
 from collections.abc import Callable
 
-from harness import console, history, signals
 from harness.checkpoint import store
 from harness.config.schema import Config
-from harness.folder import RunFolder
 from harness.launch import process
-from harness.pulse import Pulse
+from harness.run import history
 from harness.run.ending import Ending, stopped_by
+from harness.run.folder import RunFolder
+from harness.runtime import console, signals
+from harness.runtime.heartbeat import Heartbeat
 
 FIRST_PAUSE_SECONDS = 0.5
 LONGEST_PAUSE_SECONDS = 60.0
@@ -32,13 +33,13 @@ class Supervisor:
         self,
         config: Config,
         folder: RunFolder,
-        work: Callable[[Config, Pulse], object],
+        work: Callable[[Config, Heartbeat], object],
         also_stop: Callable[[], int] = lambda: 0,
         fresh: bool = False,
     ) -> None:
         """`also_stop` gives a signal that arrived elsewhere. With `fresh`, no attempt is forked."""
         self._config, self._folder, self._work, self._also_stop, self._fresh = (config, folder, work, also_stop, fresh)
-        self._pulse: Pulse = multiprocessing.sharedctypes.RawValue(Pulse)
+        self._heartbeat: Heartbeat = multiprocessing.sharedctypes.RawValue(Heartbeat)
         self.signals = signals.StopSignals(self._quit)
         self._child: process.Child | None = None
         self._impatient = False
@@ -59,10 +60,10 @@ class Supervisor:
             while not self._stop():
                 before = set(store.steps(self._folder.checkpoints))
                 work = functools.partial(self._work, self._config)
-                self._child = process.Child(work, self._pulse, self._folder.log, self._fresh)
+                self._child = process.Child(work, self._heartbeat, self._folder.log, self._fresh)
                 ending = self._child.wait(self._config.recovery.hang_seconds, self._stop)
                 with console.copied_to(self._folder.log):
-                    if self._impatient or (ending.state == "stopped" and not self._pulse.begun):
+                    if self._impatient or (ending.state == "stopped" and not self._heartbeat.begun):
                         self._record(dataclasses.replace(ending, state="stopped", cause="stopped without saving"))
                         break
                     self._record(ending)
@@ -86,14 +87,14 @@ class Supervisor:
     def _record(self, ending: Ending) -> None:
         """Close the record of an attempt that could not."""
         last = next(reversed(self._folder.history()), None)
-        if last and last.state is None and self._pulse.begun:
+        if last and last.state is None and self._heartbeat.begun:
             details = {"state": ending.state, "cause": ending.cause}
-            history.append(self._folder.attempts, history.event("end", last.number, self._pulse.step, **details))
+            history.append(self._folder.attempts, history.event("end", last.number, self._heartbeat.step, **details))
 
     def _tell(self, ending: Ending, stacks: str) -> None:
         if sys.stdout.isatty():
             print(flush=True)  # past the bar that the attempt left
-        when = f"after step {self._pulse.step}" if self._pulse.begun else "while starting"
+        when = f"after step {self._heartbeat.step}" if self._heartbeat.begun else "while starting"
         stacks = stacks.partition("\n\nExtension modules")[0]
         stacks = re.sub(r"\n  File .*harness.launch.*(\n  .*)*", "", stacks)  # how the attempt was started
         console.warn(f"The attempt crashed {when} ({ending.cause})." + (f"\n{stacks}" if stacks else ""))
@@ -102,10 +103,10 @@ class Supervisor:
         recovery = self._config.recovery
         if ending.fault == "out of memory":
             if not (remedied := self._split_further() or self._fall_back()):
-                console.error(f"{self._pulse.device.decode()} is out of memory. {OUT_OF_MEMORY}")
+                console.error(f"{self._heartbeat.device.decode()} is out of memory. {OUT_OF_MEMORY}")
             return remedied
         # A lost device often takes the process with it, before any exception.
-        self._losses += ending.fault is not None or self._pulse.device not in (b"", b"cpu")
+        self._losses += ending.fault is not None or self._heartbeat.device not in (b"", b"cpu")
         spent = self._fruitless > recovery.max_restarts or not recovery.max_restarts
         if self._losses >= (1 if spent else LOSSES_BEFORE_FALLBACK) and self._fall_back():
             return True
@@ -138,11 +139,11 @@ class Supervisor:
         return True
 
     def _fall_back(self) -> bool:
-        fallback, current = self._config.recovery.fallback_device, self._pulse.device.decode()
+        fallback, current = self._config.recovery.fallback_device, self._heartbeat.device.decode()
         if not fallback or fallback in (self._config.device, current):
             return False
         console.warn(f"Going on with device={fallback}, in place of {current}.")
-        self._pulse.device = b""
+        self._heartbeat.device = b""
         self._change(device=fallback)
         return True
 

@@ -16,17 +16,17 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from harness import console, files, signals
 from harness.config import compose
 from harness.config.compose import Composer
 from harness.config.settings import flatten, override
 from harness.config.validate import resolve, validate
-from harness.errors import HarnessError, InputError
 from harness.evidence import status
-from harness.folder import RunFolder
 from harness.launch import find, single
 from harness.launch.supervisor import Supervisor
 from harness.run.ending import Ending, ending_of
+from harness.run.folder import RunFolder
+from harness.runtime import console, files, signals
+from harness.runtime.errors import HarnessError, InputError
 
 
 @dataclass(frozen=True)

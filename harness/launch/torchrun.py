@@ -10,14 +10,14 @@ from collections.abc import Collection
 
 import torch.distributed as dist
 
-from harness import console, signals
-from harness import ranks as ranks_module
 from harness.config.schema import Config
-from harness.errors import HarnessError, InputError
-from harness.folder import RunFolder
 from harness.launch import find, process, single
-from harness.pulse import Pulse
 from harness.run.ending import FINISHED, Ending, ending_of
+from harness.run.folder import RunFolder
+from harness.runtime import console, signals
+from harness.runtime import ranks as ranks_module
+from harness.runtime.errors import HarnessError, InputError
+from harness.runtime.heartbeat import Heartbeat
 from harness.training import trainer
 
 WEEK = 7 * 24 * 3600.0
@@ -29,7 +29,7 @@ def train(config: Config, typed: Collection[str]) -> Ending:
     signals.die_with_parent()  # a rank that outlived its agent would hold the lock
     faulthandler.enable()
     # The watchdog below can tell slow work from a hang. A collective's own timeout cannot.
-    ranks, pulse = ranks_module.join(config.device, WEEK), Pulse()
+    ranks, heartbeat = ranks_module.join(config.device, WEEK), Heartbeat()
     with contextlib.ExitStack() as stack:
         stack.enter_context(console.showing(logging.INFO if ranks.leads else logging.ERROR))
         if str(config.resume).lower() == "false" and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
@@ -43,7 +43,7 @@ def train(config: Config, typed: Collection[str]) -> Ending:
             return settled, folder, stack.enter_context(single.claimed(folder, settled))
 
         try:
-            settled, folder, unfinished = ranks.decide(claim)
+            settled, folder, unfinished = ranks.on_rank0(claim)
             if not all(ranks.gather(folder.is_run())):
                 raise InputError(f"Not every rank can see {folder}. Put run.root on a shared file system.")
         except HarnessError as problem:
@@ -53,18 +53,18 @@ def train(config: Config, typed: Collection[str]) -> Ending:
         ending = FINISHED
         if unfinished:
             if config.recovery.enabled:
-                threading.Thread(target=_watch, args=(pulse, config.recovery.hang_seconds), daemon=True).start()
+                threading.Thread(target=_watch, args=(heartbeat, config.recovery.hang_seconds), daemon=True).start()
             log = folder.log if ranks.leads else None
-            ending = process.reported(lambda: trainer.train(settled, folder, pulse, ranks), log)
-            pulse.patience = float("inf")
+            ending = process.reported(lambda: trainer.train(settled, folder, heartbeat, ranks), log)
+            heartbeat.patience = float("inf")
     if ending.state in ("finished", "stopped"):
         signals.handle_all(lambda *_: None)  # the agent ends the others as soon as one rank has left
         dist.destroy_process_group()
     return single.crash_shown(ending, folder)
 
 
-def _watch(pulse: Pulse, seconds: float | None) -> None:
-    silence = process.Silence(pulse, seconds)
+def _watch(heartbeat: Heartbeat, seconds: float | None) -> None:
+    silence = process.Watchdog(heartbeat, seconds)
     while not silence.too_long():
         time.sleep(process.POLL_SECONDS)
     console.error(f"Rank {os.environ['RANK']} has hung: no progress for {console.duration(silence.seconds)}.")

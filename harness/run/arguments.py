@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from harness.errors import InputError
+from harness.runtime.errors import InputError
 
 
 def key(name: str, in_step: bool) -> str:

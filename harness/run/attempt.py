@@ -8,38 +8,39 @@ from typing import Any
 
 import torch
 
-from harness import __version__, console, devices, history, signals
+from harness import __version__
 from harness.checkpoint import store
 from harness.checkpoint.manifest import Manifest
-from harness.checkpoint.saved import Saved
+from harness.checkpoint.reader import CheckpointReader
 from harness.checkpoint.state import State
 from harness.checkpoint.writer import NonFinite
-from harness.config import saved
-from harness.curve import metrics
+from harness.config import yaml_files
 from harness.data.order import Position
-from harness.errors import InputError, RunError
-from harness.run import provenance, seam
+from harness.metrics import rows as metrics
+from harness.metrics.best import BestTracker
+from harness.run import history, provenance, seam
 from harness.run.ending import Paused, ending_of
+from harness.run.options import RunOptions
 from harness.run.recorder import Recorder
 from harness.run.saver import Saver
-from harness.run.scores import Ranking
-from harness.run.terms import Terms
+from harness.runtime import console, devices, signals
+from harness.runtime.errors import InputError, RunError
 
 
 class Attempt:
     """Only rank 0 has a recorder, and decides. The other ranks follow it."""
 
-    def __init__(self, terms: Terms) -> None:
-        self.terms, self.state = terms, State()
+    def __init__(self, options: RunOptions) -> None:
+        self.options, self.state = options, State()
         self.stop_at: int | None = None
         self.after_step: Callable[[], object] | None = None
-        self.restored = terms.ranks.decide(self._newest_checkpoint)
+        self.restored = options.ranks.on_rank0(self._newest_checkpoint)
         self.notes: dict[str, Any] = dict(self.restored.notes) if self.restored else {}
         self.origin = Position(**self.restored.origin) if self.restored else Position()
         at = self.restored or self.origin
         self.step, self.epoch, self.offset = at.step, at.epoch, at.offset
         self.scores: dict[str, float] = {}  # those of the current step
-        self.ranking = Ranking(terms.monitor, terms.mode, self.notes.get("best"))
+        self.ranking = BestTracker(options.monitor, options.mode, self.notes.get("best"))
         self.recorder: Recorder | None = None
         self._saver: Saver | None = None
         self._seam: seam.SeamWatch | None = None
@@ -53,7 +54,7 @@ class Attempt:
         return self._saver is not None
 
     def _newest_checkpoint(self) -> Manifest | None:
-        folder = self.terms.folder
+        folder = self.options.folder
         found = store.newest_good(folder.checkpoints, folder.set_aside)
         if found is None and (attempts := folder.history()):
             first = attempts[0].start_step
@@ -74,13 +75,15 @@ class Attempt:
 
     def restore(self, names: list[str]) -> None:
         if self.restored:
-            source = Saved.at(store.path_of(self.terms.folder.checkpoints, self.restored.step), self.restored)
+            source = CheckpointReader.at(
+                store.path_of(self.options.folder.checkpoints, self.restored.step), self.restored
+            )
             for name in names:
                 self.state.restore(name, source)
 
     def begin(self, device: torch.device, total: int | None = None) -> None:
         """Verify the restored state and take the run over. Until now, the curve was left as it was."""
-        terms, differing = self.terms, []
+        options, differing = self.options, []
         if self.restored:
             kinds = self.restored.kinds
             if lost := [name for name in kinds if name not in self.state.kinds and kinds[name] != "scaler"]:
@@ -89,33 +92,33 @@ class Attempt:
         else:
             self.state.capture()  # what cannot be saved is better found now
         self._signals.__enter__()
-        terms.pulse.step, terms.pulse.begun = self.step, True
-        self._saver = Saver(terms, self.ranking, self.restored, self.state.buffers())
+        options.heartbeat.step, options.heartbeat.begun = self.step, True
+        self._saver = Saver(options, self.ranking, self.restored, self.state.buffers())
         try:
-            terms.ranks.decide(lambda: self._take_over(device, total, differing))
+            options.ranks.on_rank0(lambda: self._take_over(device, total, differing))
         except OSError as problem:
-            raise RunError(f"Cannot write to {terms.folder}: {problem}. Make room, and run it again.") from None
+            raise RunError(f"Cannot write to {options.folder}: {problem}. Make room, and run it again.") from None
         if not self.restored:
             self._save(wait=True)
 
     def _take_over(self, device: torch.device, total: int | None, differing: list[str]) -> None:
-        terms, folder = self.terms, self.terms.folder
+        options, folder = self.options, self.options.folder
         attempts = seam.close_abandoned(folder)
         self._number = number = max([one.number for one in attempts] + [0]) + 1
-        numerics = {**provenance.numerics(device), **terms.numerics}
+        numerics = {**provenance.numerics(device), **options.numerics}
         if changed := provenance.changes(attempts[-1].numerics, numerics) if attempts else []:
             console.say(f"Numerics changed, so the bits may differ from here on: {'; '.join(changed)}")
         self._half_way = seam.half_way(attempts, self.step)
         self._seam = seam.SeamWatch(folder, attempts, number, self.step, str(device), numerics, differing)
         at = Position(self.step, self.epoch, self.offset)
-        self.recorder = Recorder(terms, number, at, total, self.notes.get("epoch"), device, self._seam.see)
+        self.recorder = Recorder(options, number, at, total, self.notes.get("epoch"), device, self._seam.see)
         details = {"device": str(device), "numerics": numerics, "changed": changed, "total_steps": total}
-        details.update(tensorboard=terms.log.tensorboard, hardware=devices.hardware(device), harness=__version__)
+        details.update(tensorboard=options.log.tensorboard, hardware=devices.hardware(device), harness=__version__)
         details.update(python=platform.python_version(), git=provenance.git_commit())
         history.append(folder.attempts, history.event("start", number, self.step, **details), *self._seam.events())
         # Only now: with a greater length and no new attempt, a finished run would pass for finished at that.
         try:
-            saved.write(folder.config, terms.settings)
+            yaml_files.write(folder.config, options.settings)
         except OSError as problem:
             console.warn(f"Could not update {folder.config}: {problem}")
         if self.recorder.dashboard:
@@ -126,7 +129,7 @@ class Attempt:
         """Give the run's length, if `begin` did not know it."""
         if self.recorder:
             plan = history.event("plan", self._number, self.step, total_steps=total)
-            history.append(self.terms.folder.attempts, plan)
+            history.append(self.options.folder.attempts, plan)
             if self.recorder.progress:
                 self.recorder.progress.total = total
 
@@ -147,11 +150,11 @@ class Attempt:
 
     def between_steps(self) -> None:
         """The one place where the state is whole, and so where a run is saved or stopped."""
-        terms, pulse, saver = self.terms, self.terms.pulse, self._saver
+        options, heartbeat, saver = self.options, self.options.heartbeat, self._saver
         assert saver
-        pulse.step = self.step
-        pulse.beats += 1
-        due, stop = False, self._signals.received or pulse.stop
+        heartbeat.step = self.step
+        heartbeat.beats += 1
+        due, stop = False, self._signals.received or heartbeat.stop
         if self.recorder:
             try:
                 due = saver.is_due(self.step, self.scores) or self.step == self._half_way
@@ -160,26 +163,26 @@ class Attempt:
             if saver.cost:
                 self.recorder.extra.update(saver.cost)
                 saver.cost = {}
-        if terms.ranks.size > 1:
-            due, stop, failed = terms.ranks.highest(due, stop, self._failure is not None)  # type: ignore[assignment]
+        if options.ranks.size > 1:
+            due, stop, failed = options.ranks.all_reduce_max(due, stop, self._failure is not None)  # type: ignore[assignment]
             if failed:
-                terms.ranks.decide(self._raise_failure)
+                options.ranks.on_rank0(self._raise_failure)
         if due:
-            with pulse.patient():
-                self._save(wait=self.step == self._half_way and terms.ranks.size == 1)
+            with heartbeat.patient():
+                self._save(wait=self.step == self._half_way and options.ranks.size == 1)
         if self.after_step:
             self.after_step()
         if stop or self.step == self.stop_at:
             self._wind_up()
             how = f"Stopped by {signals.name_of(stop)}" if stop else "Paused"
-            console.say(f"{how} at step {self.step}, and saved. To continue: {terms.how_to_continue}")
+            console.say(f"{how} at step {self.step}, and saved. To continue: {options.how_to_continue}")
             raise signals.Stopped(stop) if stop else Paused
         self.scores = {}
 
     def _fail(self, problem: RunError) -> None:
         """Fail now, or with other ranks when they next meet."""
         self._failure = self._failure or problem
-        if self.terms.ranks.size == 1:
+        if self.options.ranks.size == 1:
             self._raise_failure()
 
     def _guarded(self, work: Callable[[], object]) -> None:
@@ -205,12 +208,12 @@ class Attempt:
         self._guarded(saver.wait)
         if recorder:
             self._guarded(recorder.flush)
-        self.terms.ranks.decide(self._raise_failure)
-        if (recorder or self.terms.sharded) and saver.committed != self.step:
+        self.options.ranks.on_rank0(self._raise_failure)
+        if (recorder or self.options.sharded) and saver.committed != self.step:
             saver.save(self._capture, recorder.durability() if recorder else lambda: None)
         if wait:
             self._guarded(saver.wait)
-            self.terms.ranks.decide(self._raise_failure)
+            self.options.ranks.on_rank0(self._raise_failure)
 
     def _capture(self) -> tuple[Manifest, dict[str, torch.Tensor]]:
         state, tensors = self.state.capture()
@@ -230,11 +233,11 @@ class Attempt:
         """Commit the current step, or fail, and end what is shown of the training."""
         saver = self._saver
         assert saver
-        with self.terms.pulse.patient():
+        with self.options.heartbeat.patient():
             self._save(wait=True)
-            if self.terms.ranks.decide(lambda: saver.committed != self.step):
+            if self.options.ranks.on_rank0(lambda: saver.committed != self.step):
                 self._save(wait=True)
-            self.terms.ranks.decide(lambda: saver.require(self.step))
+            self.options.ranks.on_rank0(lambda: saver.require(self.step))
         if self._seam and self.recorder:
             self._seam.conclude()
             if self.recorder.progress:
@@ -259,7 +262,7 @@ class Attempt:
                         self.recorder.flush()
                 self._seam.conclude()
                 details = {"state": ending.state, "cause": ending.cause, "best": self.ranking.best}
-                history.append(self.terms.folder.attempts, history.event("end", self._number, self.step, **details))
+                history.append(self.options.folder.attempts, history.event("end", self._number, self.step, **details))
                 if self.recorder.dashboard:
                     self.recorder.dashboard.show_seams()
                 self.recorder.close(error is None)

@@ -3,16 +3,17 @@
 import itertools
 import time
 
-from harness import history
-from harness.config import saved, schema
+from harness.config import schema, yaml_files
 from harness.config.settings import Settings, class_of, flatten, show
-from harness.curve import metrics, tensorboard
-from harness.run.terms import Terms
+from harness.metrics import rows as metrics
+from harness.metrics import tensorboard
+from harness.run import history
+from harness.run.options import RunOptions
 
 
 class Dashboard:
-    def __init__(self, terms: Terms, step: int) -> None:
-        self._folder = folder = terms.folder
+    def __init__(self, options: RunOptions, step: int) -> None:
+        self._folder = folder = options.folder
         # Earlier attempts may have run without TensorBoard, or its files may have been left behind.
         unseen = itertools.takewhile(lambda one: not one.tensorboard, reversed(folder.history()))
         seen = min([step, *(one.start_step for one in unseen)])
@@ -21,8 +22,8 @@ class Dashboard:
         if seen < step:
             now, rows = time.time(), metrics.read(folder.metrics)
             self.board.rows((now, row) for row in rows if row and row["step"] > seen)
-        self.board.text("config", saved.dump(terms.settings).splitlines())
-        self.board.hparams(_hyperparameters(terms.settings), f"{folder.path.parent.name}/{folder.path.name}")
+        self.board.text("config", yaml_files.dump(options.settings).splitlines())
+        self.board.hparams(_hyperparameters(options.settings), f"{folder.path.parent.name}/{folder.path.name}")
 
     def show_seams(self) -> None:
         self.board.text("seams", [history.summary(one) for one in self._folder.history()])

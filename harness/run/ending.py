@@ -4,8 +4,8 @@ import bdb
 import signal
 from dataclasses import dataclass
 
-from harness import devices, signals
-from harness.errors import HarnessError
+from harness.runtime import devices, signals
+from harness.runtime.errors import HarnessError
 
 
 class Paused(BaseException):

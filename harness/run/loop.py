@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from harness import devices
-from harness.curve import metrics
 from harness.data.order import Batching
-from harness.randomness import Stream
+from harness.metrics import rows as metrics
 from harness.run.attempt import Attempt
+from harness.runtime import devices
+from harness.runtime.seeding import Seeder
 
 T = TypeVar("T")
 
@@ -24,9 +24,9 @@ class Loop:
         self._unrecorded = 0  # the samples of an epoch's last step, whose row waits for the epoch's end
         self.used_up = False
         self._span = slice(0, 0)
-        seed, rank, seeders = attempt.terms.seed, attempt.terms.ranks.rank, devices.seeders(used)
-        self._step_stream = Stream(seed, "step", rank, devices=seeders)
-        self._epoch_stream = Stream(seed, "epoch", rank, devices=seeders)
+        seed, rank, seeders = attempt.options.seed, attempt.options.ranks.rank, devices.seeders(used)
+        self._step_stream = Seeder(seed, "step", rank, devices=seeders)
+        self._epoch_stream = Seeder(seed, "epoch", rank, devices=seeders)
 
     def epochs(self, count: int | None) -> Iterator[int]:
         """A save that is due at an epoch's last step comes after the code that ends the epoch."""
@@ -38,25 +38,25 @@ class Loop:
         if more() and attempt.step == attempt.stop_at:
             attempt.between_steps()
         while more():
-            self._epoch_stream.seek(attempt.epoch)
+            self._epoch_stream.reseed(attempt.epoch)
             yield attempt.epoch
             self.record(last=attempt.step == self._last_step or attempt.epoch + 1 == count)
             if self.used_up or attempt.step != self._last_step:
                 attempt.end_epoch()
             if more():
                 attempt.between_steps()
-        self._epoch_stream.seek(attempt.epoch)
+        self._epoch_stream.reseed(attempt.epoch)
 
     def steps(
         self, batching: Batching, load: Callable[[np.ndarray, Iterable[slice], int], Iterator[T]]
     ) -> Generator[T, None, None]:
         """The rest of this epoch. A step counts once the caller asks for the next."""
         attempt = self.attempt
-        order, left = batching.order(attempt.terms.seed, attempt.epoch), batching.count(attempt.offset)
+        order, left = batching.order(attempt.options.seed, attempt.epoch), batching.count(attempt.offset)
         batches = load(order, batching.spans(attempt.offset), attempt.epoch)
         self.used_up = not left
         for span, batch in zip(batching.spans(attempt.offset), batches, strict=True):
-            self._step_stream.seek(attempt.step + 1)
+            self._step_stream.reseed(attempt.step + 1)
             self.in_step = True
             try:
                 yield batch

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 import xxhash
 
-from harness import devices
 from harness.config.settings import compare_flat
+from harness.runtime import devices
 
 _PACKAGE = Path(__file__).parents[1]
 

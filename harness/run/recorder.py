@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from harness import console, devices, files
 from harness.checkpoint.writer import NonFinite
-from harness.curve import metrics
-from harness.curve.epochs import Epochs
-from harness.curve.metrics import Row
-from harness.curve.progress import Progress
 from harness.data.order import Position
+from harness.metrics import rows as metrics
+from harness.metrics.epochs import Epochs
+from harness.metrics.progress import Progress
+from harness.metrics.rows import Row
 from harness.run.dashboard import Dashboard
-from harness.run.terms import Terms
+from harness.run.options import RunOptions
+from harness.runtime import console, devices, files
 
 FETCH_SECONDS = 0.5  # between reads of an accelerator's results, each of which waits for it
 VIEW_SECONDS = 0.25
@@ -26,7 +26,7 @@ SPEED_SECONDS = 1.0
 class Recorder:
     def __init__(
         self,
-        terms: Terms,
+        options: RunOptions,
         attempt: int,
         at: Position,
         total: int | None,
@@ -35,11 +35,11 @@ class Recorder:
         on_row: Callable[[Row], object],
     ) -> None:
         self._attempt, self._device, self._on_row = attempt, device, on_row
-        self._path = terms.folder.metrics
+        self._path = options.folder.metrics
         self._file = files.Appender(self._path)
-        self.epochs = Epochs(terms.folder.epochs, at.epoch, totals)
-        self.dashboard = Dashboard(terms, at.step) if terms.log.tensorboard else None
-        self.progress = Progress(at.step, total) if terms.log.progress else None
+        self.epochs = Epochs(options.folder.epochs, at.epoch, totals)
+        self.dashboard = Dashboard(options, at.step) if options.log.tensorboard else None
+        self.progress = Progress(at.step, total) if options.log.progress else None
         self.extra: dict[str, float] = {}  # goes into the next row
         self._waiting: list[tuple[float, Row]] = []  # rows whose values may still be on the device
         self._unviewed: list[tuple[float, Row]] = []

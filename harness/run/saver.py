@@ -8,28 +8,28 @@ from typing import Any
 
 import torch
 
-from harness import console
 from harness.checkpoint import policy, store
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.writer import FAILURES, NonFinite, Writer
-from harness.errors import RunError
-from harness.run.scores import Ranking
-from harness.run.terms import Terms
+from harness.metrics.best import BestTracker
+from harness.run.options import RunOptions
+from harness.runtime import console
+from harness.runtime.errors import RunError
 
 FIRST_RETRY_SECONDS = 1.0
 LONGEST_RETRY_SECONDS = 60.0
 
 
 class Saver:
-    def __init__(self, terms: Terms, ranking: Ranking, restored: Manifest | None, buffers: set[str]) -> None:
-        self._folder, self._rules, self._pulse = terms.folder.checkpoints, terms.checkpoint, terms.pulse
+    def __init__(self, options: RunOptions, ranking: BestTracker, restored: Manifest | None, buffers: set[str]) -> None:
+        self._folder, self._rules, self._heartbeat = options.folder.checkpoints, options.checkpoint, options.heartbeat
         self._ranking = ranking
-        self._writer = Writer(self._folder, terms.ranks.new_host_group() if terms.sharded else None)
+        self._writer = Writer(self._folder, options.ranks.new_host_group() if options.sharded else None)
         self.committed = restored.step if restored else None
         self.cost: dict[str, float] = {}  # of the last save, once it is done
         self._may_be_infinite = set(restored.non_finite) if restored else buffers  # such as attention masks
         self._costs: dict[int, float] = {}
-        if terms.ranks.leads and self._rules.keep_best:
+        if options.ranks.leads and self._rules.keep_best:
             for step, found in store.readable(self._folder).items():
                 self._rank(step, found.notes.get("scores", {}))
         self._writing: tuple[int, Future[tuple[Manifest, float]], float] | None = None
@@ -77,7 +77,7 @@ class Saver:
             return
         (step, future, stall), self._writing = self._writing, None
         try:
-            with self._pulse.patient():
+            with self._heartbeat.patient():
                 content, seconds = future.result()
         except NonFinite:
             raise

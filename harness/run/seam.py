@@ -3,19 +3,19 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from harness import console, history
-from harness.curve import metrics, seams
-from harness.curve.metrics import Row
-from harness.folder import RunFolder
-from harness.history import AttemptRecord
-from harness.run import provenance
+from harness.metrics import rows as metrics
+from harness.metrics.rows import Row
+from harness.run import history, provenance, verdict
+from harness.run.folder import RunFolder
+from harness.run.history import AttemptRecord
+from harness.runtime import console
 
 
 def close_abandoned(folder: RunFolder) -> list[AttemptRecord]:
     """Record the end of an attempt that was killed along with everything that could have. Gives the history."""
     attempts = folder.history()
     if attempts and attempts[-1].state is None:
-        last = attempts[-1] = seams.abandoned(attempts[-1], folder.metrics)
+        last = attempts[-1] = verdict.abandoned(attempts[-1], folder.metrics)
         details = {"time": last.end_time, "state": last.state, "cause": last.cause}
         history.append(folder.attempts, history.event("end", last.number, last.end_step or 0, **details))
     return attempts
@@ -45,7 +45,7 @@ class SeamWatch:
         self._folder, self._number, self._step, self._device = folder, number, step, device
         self.on_verdict: Callable[[], object] = lambda: None
         metrics.roll_back(folder.metrics, step, folder.set_aside, number)
-        before = metrics.last_rows(folder.metrics, seams.WINDOW)
+        before = metrics.last_rows(folder.metrics, verdict.WINDOW)
         if attempts and step > attempts[0].start_step and (not before or before[-1]["step"] != step):
             console.warn(f"{folder.metrics} lacks the row of step {step}, so the curve will have a gap.")
         earlier = metrics.rolled_back(folder.set_aside, step)
@@ -54,7 +54,7 @@ class SeamWatch:
         involved = [numerics, *(one.numerics for one in attempts if one.number >= oldest)]
         exact = all(one.get("trainer.deterministic") and not provenance.changes(one, numerics) for one in involved)
         splits = {(one.get("ranks"), one.get("trainer.micro_batches")) for one in involved}
-        self._check = seams.SeamCheck(before, earlier, exact, differing, regrouped=len(splits) > 1)
+        self._check = verdict.SeamCheck(before, earlier, exact, differing, regrouped=len(splits) > 1)
         self._open = bool(attempts or differing)
         self._noted = False
 

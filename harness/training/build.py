@@ -9,13 +9,13 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from harness import console, devices
 from harness.config.schema import Config
 from harness.config.settings import kind_of, options_of
-from harness.errors import InputError
 from harness.models import mlp, resnet
-from harness.randomness import Stream
-from harness.training import rehearsal, targets, tasks
+from harness.runtime import console, devices
+from harness.runtime.errors import InputError
+from harness.runtime.seeding import Seeder
+from harness.training import dry_run, targets, tasks
 from harness.training.splits import Splits
 
 _OPTIMIZERS = {"sgd": "torch.optim.SGD", "adam": "torch.optim.Adam", "adamw": "torch.optim.AdamW"}
@@ -26,14 +26,14 @@ def model(config: Config, data: Splits) -> nn.Module:
     """The same initial weights each time, and on every rank."""
     kind, options = kind_of(config.model), options_of(config.model)
     if kind == "custom":
-        Stream(config.seed, "model").seek()
+        Seeder(config.seed, "model").reseed()
         built = targets.build("model", options, config.data["root"])
         if not isinstance(built, nn.Module):
             raise InputError(f"model._target_ gave a {type(built).__name__}. It must give an nn.Module.")
         return built if built.training else built.train()  # as pretrained models come; frozen parts may stay
     shape = data.pair()[0].shape[1:]
     outputs = 0 if kind == "gan" else data.outputs()
-    Stream(config.seed, "model").seek()
+    Seeder(config.seed, "model").reseed()
     if kind == "gan":
         return mlp.Gan(math.prod(shape), **options)
     if kind == "mlp":
@@ -50,7 +50,7 @@ def model(config: Config, data: Splits) -> nn.Module:
 def task(config: Config, data: Splits, device: torch.device) -> tasks.Task:
     kind, options = kind_of(config.task), options_of(config.task)
     if kind == "custom":
-        Stream(config.seed, "task").seek()
+        Seeder(config.seed, "task").reseed()
         built = targets.build("task", options, config.data["root"])
         for method in ["loss", *(["evaluate"] if len(data.named) > 1 else [])]:
             if not callable(getattr(built, method, None)):
@@ -76,10 +76,10 @@ def task(config: Config, data: Splits, device: torch.device) -> tasks.Task:
     return tasks.Regress() if kind == "regress" or (kind == "auto" and real_targets) else tasks.Classify(**options)
 
 
-def place(applied: tasks.Applied, config: Config, data: Splits, device: torch.device) -> None:
+def place(task_module: tasks.TaskModule, config: Config, data: Splits, device: torch.device) -> None:
     """Move the model to its device and memory format, and give lazy layers their shapes."""
-    model = applied.model
-    try_out = functools.partial(rehearsal.try_out, applied, data.train, 2, config.seed, device)
+    model = task_module.model
+    try_out = functools.partial(dry_run.try_out, task_module, data.train, 2, config.seed, device)
     if config.strategy != "fsdp":  # FSDP moves each layer as it shards it
         model.to(device)
     if any(map(nn.parameter.is_lazy, model.parameters())):

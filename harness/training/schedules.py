@@ -13,8 +13,8 @@ from torch.optim import Optimizer, lr_scheduler
 from harness.config.schema import Config
 from harness.config.settings import kind_of, options_of, wants_highest
 from harness.data.order import Batching, Position
-from harness.errors import InputError
-from harness.run.scores import monitored
+from harness.metrics.best import monitored
+from harness.runtime.errors import InputError
 from harness.training import targets
 
 # A step that the loss scaler skipped still counts for the schedule.

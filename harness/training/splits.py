@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from harness import console
 from harness.config import schema
 from harness.config.settings import kind_of, options_of
-from harness.data import cache, cifar10, fashion_mnist, order, samples, synthetic
+from harness.data import cache, cifar10, fashion_mnist, order, sources, synthetic
 from harness.data.images import Images
-from harness.errors import InputError
-from harness.randomness import Stream
+from harness.runtime import console
+from harness.runtime.errors import InputError
+from harness.runtime.seeding import Seeder
 from harness.training import targets
 
 
 @dataclass(frozen=True)
 class Split:
-    source: samples.Samples
+    source: sources.BatchSource
     indices: np.ndarray
 
     def __len__(self) -> int:
@@ -41,7 +41,7 @@ class Splits:
     def train(self) -> Split:
         return self.named["train"]
 
-    def add(self, name: str, source: samples.Samples) -> None:
+    def add(self, name: str, source: sources.BatchSource) -> None:
         if not len(source):
             raise InputError(f"data.{name} has no samples. Check its arguments and data.root.")
         self.named[name] = Split(source, np.arange(len(source)))
@@ -101,7 +101,7 @@ def _generated(options: Any, seed: int, device: torch.device) -> Splits:
         made = {name: synthetic.regression(options, seed, name, count) for name, count in counts.items() if count}
     splits = Splits({"content": cache.fingerprint(one.numpy() for pair in made.values() for one in pair)})
     for name, tensors in made.items():
-        splits.add(name, samples.Tensors(*(tensor.to(device) for tensor in tensors)))
+        splits.add(name, sources.TensorSource(*(tensor.to(device) for tensor in tensors)))
     return splits
 
 
@@ -120,12 +120,12 @@ def _own(options: schema.OwnData, seed: int, device: torch.device) -> Splits:
     splits = Splits({})
     for name, node in {"train": options.train, "val": options.val, "test": options.test}.items():
         if node and node.get("_target_"):
-            Stream(seed, "dataset", name).seek()
+            Seeder(seed, "dataset", name).reseed()
             try:
                 dataset = targets.build(f"data.{name}", node, options.root)
             except FileNotFoundError as problem:
                 raise InputError(f"Cannot build data.{name}: {problem}. Check its path and data.root.") from None
-            splits.add(name, samples.of_dataset(dataset, seed, options.workers, collate, device))
+            splits.add(name, sources.of_dataset(dataset, seed, options.workers, collate, device))
             splits.fingerprint[f"length of data.{name}"] = len(dataset)
             if isinstance(classes := getattr(dataset, "classes", None), list | tuple):
                 splits.classes = splits.classes or len(classes)

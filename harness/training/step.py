@@ -12,27 +12,27 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from harness import devices
 from harness.checkpoint import optimizers, shards
 from harness.config.schema import Config
 from harness.data import order
-from harness.errors import InputError
-from harness.ranks import Ranks
+from harness.runtime import devices
+from harness.runtime.errors import InputError
+from harness.runtime.ranks import Ranks
 from harness.training.splits import Split
 
-Pieces = list[tuple[Any, float]]  # this rank's micro-batches, each with its fraction of the global batch
+MicroBatches = list[tuple[Any, float]]  # this rank's micro-batches, each with its fraction of the global batch
 
 _NOTHING = contextlib.nullcontext()
 
 
-def largest_piece(config: Config, ranks: Ranks) -> int:
+def largest_micro_batch(config: Config, ranks: Ranks) -> int:
     return -(-config.data["batch_size"] // (ranks.size * config.trainer.micro_batches))
 
 
-def pieces(
+def micro_batches(
     split: Split, config: Config, ranks: Ranks, indices: np.ndarray, spans: Iterable[slice], epoch: int | None
-) -> Iterator[Pieces]:
-    most = largest_piece(config, ranks)
+) -> Iterator[MicroBatches]:
+    most = largest_micro_batch(config, ranks)
     if ranks.size == config.trainer.micro_batches == 1:
         yield from ([(batch, 1.0)] for batch in split.source.batches(split.indices[indices], spans, epoch))
         return
@@ -53,7 +53,7 @@ class Objective:
         self.needs_closure = closure is not None and closure.default is closure.empty  # L-BFGS
 
 
-class Update:
+class TrainStep:
     def __init__(
         self,
         forward: Any,
@@ -71,7 +71,7 @@ class Update:
         if (scaler or ranks.size > 1) and any(one.needs_closure for one in objectives):
             raise InputError("This optimizer reruns the model, which needs one process and no fp16.")
 
-    def __call__(self, batch: Pieces) -> dict[str, Any]:
+    def __call__(self, batch: MicroBatches) -> dict[str, Any]:
         """Train on one batch, and return what to log."""
         logged: dict[str, Any] = {}
         for objective in self._objectives:
@@ -82,13 +82,13 @@ class Update:
         if self._scaler:
             self._scaler.update()
         if self._ranks.size > 1:  # a checkpoint holds one set of running statistics
-            self._ranks.follow_leader(buffer for module in self._modules for buffer in module.buffers())
+            self._ranks.broadcast(buffer for module in self._modules for buffer in module.buffers())
         if (first := self._objectives[0]).name is not None:
             total = sum(logged[f"{one.prefix}loss"] for one in self._objectives)
             logged = {"train/loss": total, "train/lr": logged[f"{first.prefix}lr"], **logged}
         return logged
 
-    def _train(self, objective: Objective, batch: Pieces) -> dict[str, Tensor]:
+    def _train(self, objective: Objective, batch: MicroBatches) -> dict[str, Tensor]:
         if objective.needs_closure:
             tries = []
 
@@ -105,7 +105,7 @@ class Update:
             objective.optimizer.step()
         return values
 
-    def _gradients(self, objective: Objective, batch: Pieces) -> dict[str, Tensor]:
+    def _gradients(self, objective: Objective, batch: MicroBatches) -> dict[str, Tensor]:
         for parameter in self._parameters:  # all of them: another objective's loss reaches these too
             parameter.grad = None
         if self._config.ipex:
@@ -121,7 +121,7 @@ class Update:
             for key, value in values.items():
                 part = value.detach().float().mean() * weight if weight != 1 or value.dim() else value.detach()
                 means[key] = means[key] + part if key in means else part
-        means = self._ranks.total(means)
+        means = self._ranks.all_reduce_sum(means)
         if limit := self._config.trainer.clip_norm:
             if self._scaler:
                 self._scaler.unscale_(objective.optimizer)

@@ -9,23 +9,23 @@ import torch
 from torch import nn
 
 from harness.checkpoint import shards
-from harness.ranks import Ranks
-from harness.training.tasks import Applied
+from harness.runtime.ranks import Ranks
+from harness.training.tasks import TaskModule
 
 
-def shard(applied: Applied, device: torch.device, ranks: Ranks) -> None:
+def shard(task_module: TaskModule, device: torch.device, ranks: Ranks) -> None:
     """FSDP2, in place. Each item of a Sequential or ModuleList is gathered by itself; the rest together."""
     shards.require_support()
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     mesh = init_device_mesh(device.type, (ranks.size,))
-    everywhere = _uses(applied)
-    for block in _blocks(applied):
+    everywhere = _uses(task_module)
+    for block in _blocks(task_module):
         inside = _uses(block)
         if inside and all(count == everywhere[one] for one, count in inside.items()):  # none is tied outside
             fully_shard(block, mesh=mesh, reshard_after_forward=True)
-    fully_shard(applied, mesh=mesh, reshard_after_forward=True)
+    fully_shard(task_module, mesh=mesh, reshard_after_forward=True)
 
 
 def _uses(module: nn.Module) -> Counter[int]:
@@ -41,11 +41,11 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
             yield from _blocks(child)
 
 
-def replicate(applied: Applied) -> nn.Module:
+def replicate(task_module: TaskModule) -> nn.Module:
     ddp = nn.parallel.DistributedDataParallel
     # The step shares the buffers itself. The option that tells DDP so has been renamed.
     renamed = "forward_sync_buffers" in inspect.signature(ddp).parameters
     options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
     # Without find_unused_parameters, DDP regroups its buckets after the first step of each attempt. That
     # changes the order in which three or more ranks are summed, so a resumed run would have other bits.
-    return ddp(applied, find_unused_parameters=True, **options)
+    return ddp(task_module, find_unused_parameters=True, **options)

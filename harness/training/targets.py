@@ -11,7 +11,7 @@ from hydra._internal.utils import _locate
 
 from harness.config.settings import DATA_ROOT
 from harness.config.validate import replace_text
-from harness.errors import InputError
+from harness.runtime.errors import InputError
 
 
 def locate(key: str, name: str) -> Any:

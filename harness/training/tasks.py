@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from harness.errors import InputError
+from harness.runtime.errors import InputError
 
 _PADDING = -100  # the label that cross_entropy ignores
 
@@ -99,7 +99,7 @@ def _objectives(task: Task, model: nn.Module) -> dict[str | None, nn.Module]:
         raise InputError(f"The task trains {', '.join(paths.values())}, but {problem}. Choose its model.") from None
 
 
-class Applied(nn.Module):
+class TaskModule(nn.Module):
     """A task bound to a model. DDP, FSDP and the compiler wrap this, so they see all that the task does."""
 
     def __init__(self, model: nn.Module, task: Task) -> None:

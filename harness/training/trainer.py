@@ -6,18 +6,18 @@ from typing import Any
 
 import torch
 
-from harness import console, devices
 from harness.config.schema import Config
 from harness.config.settings import kind_of
-from harness.curve.progress import scores_text
 from harness.data.order import Batching
-from harness.errors import InputError
-from harness.folder import RunFolder
-from harness.pulse import Pulse
-from harness.ranks import Ranks
+from harness.metrics.progress import scores_text
 from harness.run.attempt import Attempt
+from harness.run.folder import RunFolder
 from harness.run.loop import Loop
-from harness.training import admission, build, evaluate, parents, rehearsal, schedules, splits, step, strategies, tasks
+from harness.runtime import console, devices
+from harness.runtime.errors import InputError
+from harness.runtime.heartbeat import Heartbeat
+from harness.runtime.ranks import Ranks
+from harness.training import build, dry_run, evaluation, fork, preflight, schedules, splits, step, strategies, tasks
 from harness.training.schedules import Plan
 
 FOREVER = float("inf")
@@ -26,19 +26,19 @@ FOREVER = float("inf")
 def train(
     config: Config,
     folder: RunFolder,
-    pulse: Pulse,
+    heartbeat: Heartbeat,
     ranks: Ranks,
     after_step: Callable[["Trainer"], object] | None = None,
 ) -> None:
     """Make one attempt at the run in a folder that is locked."""
-    device = admission.device_for(config, ranks, pulse)
+    device = preflight.device_for(config, ranks, heartbeat)
     devices.keep_freed_memory()
-    with devices.numerics(config.trainer.deterministic, admission.threads_for(config, folder, ranks)):
-        with pulse.patient():
-            attempt = Attempt(admission.terms(config, folder, pulse, ranks))
+    with devices.numerics(config.trainer.deterministic, preflight.threads_for(config, folder, ranks)):
+        with heartbeat.patient():
+            attempt = Attempt(preflight.options(config, folder, heartbeat, ranks))
         attempt.stop_at = config.trainer.stop_at
         try:
-            with pulse.patient():
+            with heartbeat.patient():
                 trainer = Trainer(config, attempt, device)
             if after_step:
                 attempt.after_step = functools.partial(after_step, trainer)
@@ -52,34 +52,34 @@ def train(
 class Trainer:
     def __init__(self, config: Config, attempt: Attempt, device: torch.device) -> None:
         self.config, self.attempt, self.device = config, attempt, device
-        self.ranks, self.pulse = attempt.terms.ranks, attempt.terms.pulse
-        parent = None if attempt.restored else parents.open_parent(config)
+        self.ranks, self.heartbeat = attempt.options.ranks, attempt.options.heartbeat
+        parent = None if attempt.restored else fork.open_parent(config)
         start = parent.step if parent else attempt.step
-        console.say(f"Run {attempt.terms.folder} on {device}, from step {start}")
-        with self.pulse.patient(FOREVER):  # nothing tells a download from a hang
+        console.say(f"Run {attempt.options.folder} on {device}, from step {start}")
+        with self.heartbeat.patient(FOREVER):  # nothing tells a download from a hang
             self.data = splits.load(config, device)
             self.task = build.task(config, self.data, device)
-            self.applied = self._model()
+            self.task_module = self._model()
         batching = Batching(len(self.data.train), config.data["batch_size"], config.data["drop_last"])
         if parent:
             attempt.start_from(parent.position(batching))
         self.plan = Plan.of(config.trainer.epochs, config.trainer.max_steps, batching, attempt.origin)
-        admission.check(config, attempt, self.plan, self.data)
+        preflight.check(config, attempt, self.plan, self.data)
         self._seen: set[tuple[float, ...]] = set()
         self._assemble(parent)
         self._rehearse()
         attempt.begin(device, self.plan.total)
 
-    def _model(self) -> tasks.Applied:
-        applied = tasks.Applied(build.model(self.config, self.data), self.task)
-        build.place(applied, self.config, self.data, self.device)
+    def _model(self) -> tasks.TaskModule:
+        task_module = tasks.TaskModule(build.model(self.config, self.data), self.task)
+        build.place(task_module, self.config, self.data, self.device)
         if self.config.strategy == "fsdp":
-            strategies.shard(applied, self.device, self.ranks)
-        return applied
+            strategies.shard(task_module, self.device, self.ranks)
+        return task_module
 
-    def _assemble(self, parent: parents.Parent | None) -> None:
+    def _assemble(self, parent: fork.Parent | None) -> None:
         """Build each part only once the part that it rests on is restored."""
-        config, model, device = self.config, self.applied.model, self.device
+        config, model, device = self.config, self.task_module.model, self.device
 
         def track(**objects: Any) -> None:
             self.attempt.track(**objects)
@@ -94,7 +94,7 @@ class Trainer:
             track(task=self.task)
 
         objectives, self.schedulers = [], []
-        for name, module in self.applied.objectives.items():
+        for name, module in self.task_module.objectives.items():
             suffix = "" if name is None else f"_{name}"
             optimizer = build.optimizer(config, module, device)
             track(**{f"optimizer{suffix}": optimizer})
@@ -119,17 +119,17 @@ class Trainer:
         if parent:
             self.attempt.notes["parent"] = parent.report()
 
-        forward: Any = strategies.replicate(self.applied) if config.strategy == "ddp" else self.applied
+        forward: Any = strategies.replicate(self.task_module) if config.strategy == "ddp" else self.task_module
         if config.trainer.compile:
             forward = torch.compile(forward, dynamic=False)
         modules = [one for one in (model, self.task) if isinstance(one, torch.nn.Module)]
-        self.update = step.Update(forward, modules, objectives, scaler, config, device, self.ranks)
+        self.update = step.TrainStep(forward, modules, objectives, scaler, config, device, self.ranks)
 
     def _rehearse(self) -> None:
         config, ranks = self.config, self.ranks
-        if rehearsal.has_single_sample(self.plan.batching, ranks.size, step.largest_piece(config, ranks)):
-            rehearsal.require_room_for_batch_norm(self.applied, self.data.train, config.seed, self.device)
-        if watched := admission.watched_scores(config):
+        if dry_run.has_single_sample(self.plan.batching, ranks.size, step.largest_micro_batch(config, ranks)):
+            dry_run.require_room_for_batch_norm(self.task_module, self.data.train, config.seed, self.device)
+        if watched := preflight.watched_scores(config):
             scores = self._score("val", most=config.data["batch_size"])
             for setting, key in watched.items():
                 _require(setting, key, scores)
@@ -137,12 +137,12 @@ class Trainer:
     def run(self) -> None:
         config, attempt, plan = self.config, self.attempt, self.plan
         loop = Loop(attempt, [self.device], plan.total)
-        load = functools.partial(step.pieces, self.data.train, config, self.ranks)
+        load = functools.partial(step.micro_batches, self.data.train, config, self.ranks)
         for _ in loop.epochs(None):
             for batch in loop.steps(plan.batching, load):
                 values = self._update(batch)
                 if self.ema:
-                    step.average(self.ema.model, self.applied.model, config.trainer.ema or 0)
+                    step.average(self.ema.model, self.task_module.model, config.trainer.ema or 0)
                 done = attempt.step + 1
                 schedules.tick(config, self.schedulers, plan, done)
                 if done == plan.total or plan.is_tick(done, config.eval.every_steps):
@@ -154,13 +154,13 @@ class Trainer:
         attempt.finish()
         console.say(f"Finished at step {attempt.step}.  {scores_text(scores)}".rstrip())
 
-    def _update(self, batch: step.Pieces) -> dict[str, Any]:
+    def _update(self, batch: step.MicroBatches) -> dict[str, Any]:
         shape = (batch[0][1], len(batch), self.plan.is_tick(self.attempt.step + 1, None))
         if shape in self._seen:
             return self.update(batch)
         self._seen.add(shape)  # kernels are chosen, or compiled, for the first batch of each shape
         try:
-            with self.pulse.patient(FOREVER) if self.config.trainer.compile else self.pulse.patient():
+            with self.heartbeat.patient(FOREVER) if self.config.trainer.compile else self.heartbeat.patient():
                 return self.update(batch)
         except RuntimeError as problem:
             if "does not have a deterministic implementation" not in str(problem):
@@ -171,9 +171,9 @@ class Trainer:
     def _score(self, split: str, most: int | None = None) -> dict[str, float]:
         whole, scores = self.data.named[split], {}
         data = splits.Split(whole.source, whole.indices[:most])
-        for prefix, applied in {split: self.applied, f"{split}_ema": self.ema}.items():
-            if applied:
-                found = evaluate.score(applied, data, self.config, self.device, self.ranks, self.pulse)
+        for prefix, task_module in {split: self.task_module, f"{split}_ema": self.ema}.items():
+            if task_module:
+                found = evaluation.score(task_module, data, self.config, self.device, self.ranks, self.heartbeat)
                 scores.update({f"{prefix}/{key}": value for key, value in found.items()})
         return scores
 

@@ -10,13 +10,13 @@ from typing import Any
 import safetensors
 import torch
 
-from harness import devices
 from harness.checkpoint import shards, tree
 from harness.checkpoint.manifest import Manifest
+from harness.runtime import devices
 
 
 @dataclass(frozen=True)
-class Saved:
+class CheckpointReader:
     state: Mapping[str, Any]  # as `tree.split` left it
     kinds: Mapping[str, str]
     tensors: Mapping[str, Mapping[str, Any]]  # the dtype and shape of each
@@ -25,16 +25,18 @@ class Saved:
     on_host: frozenset[str] = frozenset()
 
     @staticmethod
-    def at(folder: Path, manifest: Manifest) -> "Saved":
+    def at(folder: Path, manifest: Manifest) -> "CheckpointReader":
         _, read = open_tensors([folder / Path(name).name for name in manifest.files])
-        return Saved(manifest.state, manifest.kinds, manifest.tensors, read, folder, frozenset(manifest.on_host))
+        return CheckpointReader(
+            manifest.state, manifest.kinds, manifest.tensors, read, folder, frozenset(manifest.on_host)
+        )
 
     @staticmethod
-    def of(values: Mapping[str, Any], kinds: Mapping[str, str]) -> "Saved":
+    def of(values: Mapping[str, Any], kinds: Mapping[str, str]) -> "CheckpointReader":
         tensors: dict[str, torch.Tensor] = {}
         state = {name: tree.split(value, name, tensors) for name, value in values.items()}
         outlines = {name: tree.outline(tensor) for name, tensor in tensors.items()}
-        return Saved(state, kinds, outlines, tensors.__getitem__)
+        return CheckpointReader(state, kinds, outlines, tensors.__getitem__)
 
     def value(
         self, name: str, targets: Mapping[str, torch.Tensor] | None = None, device: torch.device = devices.CPU

@@ -18,14 +18,14 @@ def generator(seed: int, *labels: object) -> np.random.RandomState:
     return np.random.RandomState(derive(seed, *labels))
 
 
-class Stream:
+class Seeder:
     """Reseeds the global generators of torch, NumPy and `random` for one position after another."""
 
     def __init__(self, seed: int, *labels: object, devices: Iterable[Callable[[int], object]] = ()) -> None:
         self._base = derive(seed, *labels)
         self._devices = tuple(devices)
 
-    def seek(self, position: int = 0) -> None:
+    def reseed(self, position: int = 0) -> None:
         # The generators keep 32 bits, so hashed positions would collide in a long run. Sums do not.
         value = (self._base + position) & 0xFFFFFFFF
         torch.default_generator.manual_seed(value)

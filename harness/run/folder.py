@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness import console, history
-from harness.config import saved
+from harness.config import yaml_files
 from harness.config.settings import Settings, override
-from harness.errors import InputError
-from harness.history import AttemptRecord
+from harness.run import history
+from harness.run.history import AttemptRecord
+from harness.runtime import console
+from harness.runtime.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -70,10 +71,10 @@ class RunFolder:
 
     def create(self, settings: Settings) -> None:
         self.attempts.touch()
-        saved.write(self.config, settings)
+        yaml_files.write(self.config, settings)
 
     def settings(self) -> Settings:
-        return saved.read(self.config)
+        return yaml_files.read(self.config)
 
     def history(self) -> list[AttemptRecord]:
         return history.read(self.attempts)

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from harness.checkpoint import manifest, store
 from harness.checkpoint.manifest import Damaged, Manifest
-from harness.errors import InputError, RunError
-from harness.folder import RunFolder, refuse_folder_of_runs
+from harness.run.folder import RunFolder, refuse_folder_of_runs
+from harness.runtime.errors import InputError, RunError
 
 
 def checkpoint_at(given: str | Path, best: bool = False) -> tuple[Path, Manifest] | None:

@@ -5,13 +5,13 @@ from typing import Any
 
 from harness.config.schema import CheckpointConfig, LogConfig
 from harness.config.settings import Settings
-from harness.folder import RunFolder
-from harness.pulse import Pulse
-from harness.ranks import Ranks
+from harness.run.folder import RunFolder
+from harness.runtime.heartbeat import Heartbeat
+from harness.runtime.ranks import Ranks
 
 
 @dataclass(frozen=True)
-class Terms:
+class RunOptions:
     folder: RunFolder  # locked by the caller
     settings: Settings  # for config.yaml
     seed: int
@@ -23,4 +23,4 @@ class Terms:
     numerics: dict[str, Any] = field(default_factory=dict)  # those that only the caller knows
     sharded: bool = False
     ranks: Ranks = field(default_factory=Ranks)
-    pulse: Pulse = field(default_factory=Pulse)
+    heartbeat: Heartbeat = field(default_factory=Heartbeat)

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from harness import devices
-from harness.errors import HarnessError, RunError
+from harness.runtime import devices
+from harness.runtime.errors import HarnessError, RunError
 
 T = TypeVar("T")
 
@@ -29,7 +29,7 @@ class Ranks:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def decide(self, decision: Callable[[], T]) -> T:
+    def on_rank0(self, decision: Callable[[], T]) -> T:
         """Let rank 0 decide for all. Its error is everyone's error."""
         if self.size == 1:
             return decision()
@@ -46,7 +46,7 @@ class Ranks:
             raise box[0]
         return box[0]
 
-    def highest(self, *values: int) -> Sequence[int]:
+    def all_reduce_max(self, *values: int) -> Sequence[int]:
         if self.size == 1:
             return values
         tensor = torch.tensor(values)
@@ -60,7 +60,7 @@ class Ranks:
         dist.all_gather_object(values, value, self.host_group)
         return values
 
-    def total(self, values: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def all_reduce_sum(self, values: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Sum scalars over the ranks, on the device."""
         if self.size == 1:
             return values
@@ -68,7 +68,7 @@ class Ranks:
         dist.all_reduce(stacked)
         return dict(zip(values, stacked, strict=True))
 
-    def follow_leader(self, tensors: Iterable[torch.Tensor]) -> None:
+    def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
         """Overwrite the tensors with those of rank 0."""
         if self.size > 1 and (listed := list(tensors)):
             dist._broadcast_coalesced(dist.group.WORLD, listed, 1 << 26, 0)  # type: ignore[arg-type]

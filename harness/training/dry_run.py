@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from harness import devices
 from harness.data import order
-from harness.errors import InputError
-from harness.randomness import Stream
+from harness.runtime import devices
+from harness.runtime.errors import InputError
+from harness.runtime.seeding import Seeder
 from harness.training import tasks
 from harness.training.splits import Split
 
@@ -36,11 +36,11 @@ def traceless(model: nn.Module) -> Iterator[None]:
             buffer.detach().copy_(before.detach())
 
 
-def try_out(applied: tasks.Applied, split: Split, samples: int, seed: int, device: torch.device) -> None:
-    Stream(seed, "rehearsal", devices=devices.seeders([device])).seek()
-    with traceless(applied):
-        for objective in applied.objectives:
-            applied(split.first(samples), objective)
+def try_out(task_module: tasks.TaskModule, split: Split, samples: int, seed: int, device: torch.device) -> None:
+    Seeder(seed, "rehearsal", devices=devices.seeders([device])).reseed()
+    with traceless(task_module):
+        for objective in task_module.objectives:
+            task_module(split.first(samples), objective)
 
 
 def has_single_sample(batching: order.Batching, ranks: int, most: int) -> bool:
@@ -50,7 +50,7 @@ def has_single_sample(batching: order.Batching, ranks: int, most: int) -> bool:
     return any(span.stop - span.start == 1 for share in shares for span, _ in share)
 
 
-def require_room_for_batch_norm(applied: tasks.Applied, split: Split, seed: int, device: torch.device) -> None:
+def require_room_for_batch_norm(task_module: tasks.TaskModule, split: Split, seed: int, device: torch.device) -> None:
     """BatchNorm can do with one sample only where that has several positions."""
 
     def look(module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
@@ -60,9 +60,9 @@ def require_room_for_batch_norm(applied: tasks.Applied, split: Split, seed: int,
                 "number of ranks so that no piece has just one, or add data.drop_last=true."
             )
 
-    layers = [one for one in applied.modules() if isinstance(one, nn.modules.batchnorm._BatchNorm) and one.training]
+    layers = [one for one in task_module.modules() if isinstance(one, nn.modules.batchnorm._BatchNorm) and one.training]
     with contextlib.ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(look))
         if layers:
-            try_out(applied, split, 1, seed, device)
+            try_out(task_module, split, 1, seed, device)

@@ -12,8 +12,8 @@ from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 from tensorboard.plugins.custom_scalar import layout_pb2
 from tensorboard.plugins.hparams import api_pb2, plugin_data_pb2
 
-from harness import console, files
-from harness.curve.metrics import Row
+from harness.metrics.rows import Row
+from harness.runtime import console, files
 
 _PREFIX = "events.out.tfevents."
 _LAYOUT = {

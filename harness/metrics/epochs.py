@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from harness import console, files
-from harness.curve import metrics
-from harness.curve.metrics import Row
+from harness.metrics import rows as metrics
+from harness.metrics.rows import Row
+from harness.runtime import console, files
 
 _FIRST = ["epoch", "step", "train/loss"]
 

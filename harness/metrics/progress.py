@@ -6,9 +6,9 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from harness import console
-from harness.curve import metrics
-from harness.curve.metrics import Row
+from harness.metrics import rows as metrics
+from harness.metrics.rows import Row
+from harness.runtime import console
 
 
 def scores_text(scores: Mapping[str, float]) -> str:

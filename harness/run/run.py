@@ -9,19 +9,19 @@ from typing import Any
 
 import torch
 
-from harness import console, devices, randomness, signals
 from harness.config import schema
 from harness.config.settings import compare_flat, flatten, is_own_loop
 from harness.config.validate import section
-from harness.curve import metrics
-from harness.data import samples
+from harness.data import sources
 from harness.data.order import Batching, Position
-from harness.errors import InputError
-from harness.folder import RunFolder
-from harness.run import arguments, leftovers
+from harness.metrics import rows as metrics
+from harness.run import arguments, loop_state
 from harness.run.attempt import Attempt
+from harness.run.folder import RunFolder
 from harness.run.loop import Loop
-from harness.run.terms import Terms
+from harness.run.options import RunOptions
+from harness.runtime import console, devices, seeding, signals
+from harness.runtime.errors import InputError
 
 
 class _Batches:
@@ -70,7 +70,7 @@ class Run:
         settings = {"name": folder.path.absolute().name, "seed": int(seed), "recipe": arguments.plain(recipe or {})}
         settings.update(checkpoint=vars(checkpoint), eval={"monitor": monitor, "mode": mode}, log=vars(log))
         how = "run the script again"
-        self._terms = Terms(folder, settings, int(seed), checkpoint, log, scoring.monitor, scoring.mode, how)
+        self._terms = RunOptions(folder, settings, int(seed), checkpoint, log, scoring.monitor, scoring.mode, how)
         self._deterministic = deterministic
         self._entered: Attempt | None = None
         self._loop: Loop | None = None
@@ -95,7 +95,7 @@ class Run:
             stack.push(lambda kind, error, traceback: self._attempt.close(None if self._over else error))
             self._stack = stack.pop_all()
         present = devices.seeders([devices.resolve("auto")])
-        randomness.Stream(self._terms.seed, "setup", devices=present).seek()
+        seeding.Seeder(self._terms.seed, "setup", devices=present).reseed()
         return self
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
@@ -146,9 +146,9 @@ class Run:
             raise InputError("Nothing is tracked. Call run.track(model=model, optimizer=optimizer) first.")
         used = [parameter.device for _, parameter in attempt.state.named_parameters()] or [devices.CPU]
         console.say(f"Run {self._terms.folder} on {used[0]}, from step {self.step}")
-        self._leftovers = leftovers.Leftovers(attempt.state)
+        self._leftovers = loop_state.LoopState(attempt.state)
         self._stack.callback(self._leftovers.close)
-        attempt.track(**{leftovers.NAME: self._leftovers})
+        attempt.track(**{loop_state.NAME: self._leftovers})
         attempt.begin(used[0])
         self._loop, self._epochs = Loop(attempt, used), count
         if count <= attempt.notes.get("left_early", -1):
@@ -198,8 +198,8 @@ class Run:
         if batch_size < 1:
             raise InputError(f"batch_size must be a whole number from 1, not {batch_size}.")
 
-        def source() -> samples.Samples:  # anew for each epoch, so that workers see the dataset as it is now
-            return samples.of_dataset(dataset, self._terms.seed, num_workers, collate_fn)
+        def source() -> sources.BatchSource:  # anew for each epoch, so that workers see the dataset as it is now
+            return sources.of_dataset(dataset, self._terms.seed, num_workers, collate_fn)
 
         def start() -> Iterator[Any]:
             iterator = self._steps(fresh := source(), Batching(len(fresh), batch_size, drop_last, shuffle))
@@ -208,7 +208,7 @@ class Run:
 
         return _Batches(start, Batching(len(source()), batch_size, drop_last).count())
 
-    def _steps(self, source: samples.Samples, batching: Batching) -> Generator[Any, None, None]:
+    def _steps(self, source: sources.BatchSource, batching: Batching) -> Generator[Any, None, None]:
         attempt, loop = self._attempt, self._loop
         if loop is None or self._over or self._batched == self.epoch:
             raise InputError("Go through run.batches once in each of run.epochs. To validate, use a DataLoader.")

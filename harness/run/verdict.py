@@ -7,10 +7,11 @@ import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from harness import console, history
-from harness.curve import metrics
-from harness.curve.metrics import Row
-from harness.history import AttemptRecord, Seam
+from harness.metrics import rows as metrics
+from harness.metrics.rows import Row
+from harness.run import history
+from harness.run.history import AttemptRecord, Seam
+from harness.runtime import console
 
 WINDOW = 20  # runs with other numerics drift apart in the end, so only the first repeated steps count
 TOLERANCE = 0.6  # for the mean gap over a whole window, in units of the curve's noise

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness import console, files
+from harness.runtime import console, files
 
 VANISHED = "killed, or the machine went down"
 

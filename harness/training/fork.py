@@ -5,17 +5,17 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from harness import console
 from harness.checkpoint import optimizers
 from harness.checkpoint.foreign import Foreign
 from harness.checkpoint.manifest import Manifest
-from harness.checkpoint.saved import Saved
+from harness.checkpoint.reader import CheckpointReader
 from harness.checkpoint.state import State
 from harness.config.schema import Config
 from harness.config.settings import kind_of
 from harness.data.order import Batching, Position
-from harness.errors import InputError
-from harness.training import inheritance
+from harness.runtime import console
+from harness.runtime.errors import InputError
+from harness.training import fork_optimizer
 from harness.training.weights import load_weights
 
 
@@ -61,7 +61,7 @@ class Parent(abc.ABC):
         return {"step": self.step, "restored": self._restored}
 
     @staticmethod
-    def _restore_optimizer(state: State, name: str, saved: Saved) -> None:
+    def _restore_optimizer(state: State, name: str, saved: CheckpointReader) -> None:
         """The state is the parent's. The settings are the config's, which has inherited the parent's."""
         groups = state.objects[name].param_groups
         wanted = [{key: value for key, value in group.items() if key != "params"} for group in groups]
@@ -77,12 +77,12 @@ class _Checkpoint(Parent):
 
     def __init__(self, config: Config, path: Path, found: Manifest) -> None:
         super().__init__(config, path)
-        self._found, self._saved = found, Saved.at(path, found)
+        self._found, self._saved = found, CheckpointReader.at(path, found)
         self.step, self._unused = found.step, list(found.kinds)
         if config.data["val_fraction"] and found.notes["seed"] != config.seed:
             console.warn("Another seed holds out other samples, and the parent has trained on some of them.")
         before = found.notes["optimizer"]
-        self._same_optimizer = inheritance.family(before) == inheritance.family(config.optimizer)
+        self._same_optimizer = fork_optimizer.family(before) == fork_optimizer.family(config.optimizer)
         # The other schedules are functions of the step, and need no state.
         self.keeps_schedule = (
             kind_of(config.scheduler) in ("plateau", "custom")
@@ -134,14 +134,14 @@ class _File(Parent):
             return True
         if state.kinds[name] != "optimizer":
             return False
-        live, wanted = state.objects[name], inheritance.family(self._config.optimizer)
-        fitting = {key: one for key, one in self._optimizers.items() if inheritance.is_of(one, wanted, live)}
+        live, wanted = state.objects[name], fork_optimizer.family(self._config.optimizer)
+        fitting = {key: one for key, one in self._optimizers.items() if fork_optimizer.is_of(one, wanted, live)}
         for key, one in fitting.items():
             if (by_name := self._by_name(one, state, name)) is not None:
                 groups = optimizers.capture(live, state.names_in(name))["param_groups"]
-                saved = Saved.of({name: {"state": by_name, "param_groups": groups}}, {name: "optimizer"})
+                saved = CheckpointReader.of({name: {"state": by_name, "param_groups": groups}}, {name: "optimizer"})
                 self._restore_optimizer(state, name, saved)
-                inheritance.pass_on_groups(self._config, one["param_groups"], live)
+                fork_optimizer.pass_on_groups(self._config, one["param_groups"], live)
                 del self._optimizers[key]
                 self._unused.remove(key)
                 return True
@@ -172,15 +172,17 @@ class _File(Parent):
         if len(theirs) != len(keys) or not live.keys() >= set(theirs):
             return None
         found = {one: values.get(key) or values.get(str(key)) for one, key in zip(theirs, keys, strict=True)}
-        kept = {one: inheritance.modernised(held) for one, held in found.items() if held}
-        moments = [(held[key], live[one]) for one, held in kept.items() for key in inheritance.MOMENTS if key in held]
+        kept = {one: fork_optimizer.modernised(held) for one, held in found.items() if held}
+        moments = [
+            (held[key], live[one]) for one, held in kept.items() for key in fork_optimizer.MOMENTS if key in held
+        ]
         return kept if all(moment.shape == parameter.shape for moment, parameter in moments) else None
 
 
 def open_parent(config: Config) -> Parent | None:
     if not (given := config.fork or config.init_from):
         return None
-    source = inheritance.read(given, weights_only=not config.fork)
+    source = fork_optimizer.read(given, weights_only=not config.fork)
     if isinstance(source, Foreign):
         return _File(config, Path(given), source)
     return _Checkpoint(config, *source)

@@ -4,31 +4,31 @@ from typing import Any
 
 import torch
 
-from harness import console, devices
 from harness.checkpoint import store
 from harness.config.schema import Config
 from harness.config.settings import compare_flat, kind_of, override, settings_of, with_defaults
-from harness.curve import metrics
-from harness.errors import InputError
-from harness.folder import RunFolder
-from harness.pulse import Pulse
-from harness.ranks import Ranks
+from harness.metrics import rows as metrics
+from harness.metrics.best import monitored
 from harness.run.attempt import Attempt
-from harness.run.scores import monitored
-from harness.run.terms import Terms
+from harness.run.folder import RunFolder
+from harness.run.options import RunOptions
+from harness.runtime import console, devices
+from harness.runtime.errors import InputError
+from harness.runtime.heartbeat import Heartbeat
+from harness.runtime.ranks import Ranks
 from harness.training import schedules
 from harness.training.schedules import Plan
 from harness.training.splits import Splits
 
 
-def device_for(config: Config, ranks: Ranks, pulse: Pulse) -> torch.device:
+def device_for(config: Config, ranks: Ranks, heartbeat: Heartbeat) -> torch.device:
     try:  # after a crash, device=auto must not settle for the CPU because the GPU has gone
-        device = devices.resolve(pulse.device.decode() or config.device, ranks.local_rank)
+        device = devices.resolve(heartbeat.device.decode() or config.device, ranks.local_rank)
     except InputError:
-        if pulse.device:
-            raise devices.DeviceGone(f"{pulse.device.decode()} is no longer there") from None
+        if heartbeat.device:
+            raise devices.DeviceGone(f"{heartbeat.device.decode()} is no longer there") from None
         raise
-    pulse.device = str(device).encode()
+    heartbeat.device = str(device).encode()
     devices.select(device)
     devices.check_precision(device, config.precision)
     if config.ipex and (reason := devices.why_no_ipex(device)):
@@ -50,7 +50,7 @@ def threads_for(config: Config, folder: RunFolder, ranks: Ranks) -> int:
     return config.trainer.threads or kept or torch.get_num_threads()
 
 
-def terms(config: Config, folder: RunFolder, pulse: Pulse, ranks: Ranks) -> Terms:
+def options(config: Config, folder: RunFolder, heartbeat: Heartbeat, ranks: Ranks) -> RunOptions:
     numerics: dict[str, Any] = {key: getattr(config, key) for key in ("precision", "ipex", "strategy")}
     numerics["ranks"] = ranks.size
     for key in ("micro_batches", "channels_last", "compile"):
@@ -58,7 +58,7 @@ def terms(config: Config, folder: RunFolder, pulse: Pulse, ranks: Ranks) -> Term
     how = folder.resume_command()
     if config.strategy != "single":
         how = how.replace("python", f"torchrun --nproc-per-node {ranks.local_size}", 1)
-    return Terms(
+    return RunOptions(
         folder,
         settings_of(config),
         config.seed,
@@ -70,12 +70,12 @@ def terms(config: Config, folder: RunFolder, pulse: Pulse, ranks: Ranks) -> Term
         numerics,
         sharded=config.strategy == "fsdp",
         ranks=ranks,
-        pulse=pulse,
+        heartbeat=heartbeat,
     )
 
 
 def check(config: Config, attempt: Attempt, plan: Plan, data: Splits) -> None:
-    folder = attempt.terms.folder
+    folder = attempt.options.folder
     if changed := compare_flat(attempt.notes.setdefault("data", data.fingerprint), data.fingerprint):
         raise InputError(
             f"The data is not what {folder} was trained on: {'; '.join(map(str, changed))}.\n"
@@ -106,7 +106,7 @@ def watched_scores(config: Config) -> dict[str, str]:
 
 
 def _check_length(config: Config, attempt: Attempt, plan: Plan) -> None:
-    folder = attempt.terms.folder
+    folder = attempt.options.folder
     old = with_defaults(folder.settings())["trainer"]
     before = max(attempt.step, Plan.of(old["epochs"], old["max_steps"], plan.batching, plan.origin).total)
     if before == plan.total:

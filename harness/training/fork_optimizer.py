@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from harness.checkpoint import choose, foreign, optimizers
+from harness.checkpoint import foreign, optimizers
 from harness.checkpoint.foreign import Foreign
 from harness.checkpoint.manifest import Manifest
 from harness.config import schema
 from harness.config.schema import Config
 from harness.config.settings import kind_of
-from harness.errors import InputError
+from harness.run import choose
+from harness.runtime.errors import InputError
 from harness.training import targets
 
 MOMENTS = ("momentum_buffer", "exp_avg", "exp_avg_sq", "square_avg")

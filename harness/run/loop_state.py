@@ -11,7 +11,7 @@ from harness.checkpoint.state import State
 NAME = "_leftovers"
 
 
-class Leftovers:
+class LoopState:
     """Gradients that are still being accumulated, frozen parameters, and modules in eval mode."""
 
     def __init__(self, state: State) -> None:

@@ -4,12 +4,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from harness import console
 from harness.config.settings import known_mode, wants_highest
-from harness.errors import InputError
+from harness.runtime import console
+from harness.runtime.errors import InputError
 
 
-class Ranking:
+class BestTracker:
     def __init__(self, monitor: str | None, mode: str | None, best: dict[str, Any] | None = None) -> None:
         self._monitor = None if monitor is None else monitored(monitor)
         self._mode, self._spoken = mode, False

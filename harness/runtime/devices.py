@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import torch
 
-from harness.errors import InputError
+from harness.runtime.errors import InputError
 
 CPU = torch.device("cpu")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

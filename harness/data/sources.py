@@ -9,18 +9,18 @@ import torch
 from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
-from harness import devices, randomness, signals
-from harness.errors import InputError
+from harness.runtime import devices, seeding, signals
+from harness.runtime.errors import InputError
 
 
-class Samples(Protocol):
+class BatchSource(Protocol):
     def __len__(self) -> int: ...
 
     def batches(self, order: np.ndarray, spans: Iterable[slice], epoch: int | None) -> Iterator[Any]:
         """The batch of `order[span]` for each span. `epoch` is None when evaluating."""
 
 
-class Tensors:
+class TensorSource:
     def __init__(self, *tensors: torch.Tensor, device: torch.device | None = None) -> None:
         """Batches are moved to `device`, if one is given."""
         self.tensors = tensors
@@ -45,9 +45,9 @@ class _Seeded(Dataset):
 
     def __getitem__(self, request: tuple[int | None, list[int]]) -> Any:
         epoch, indices = request
-        stream, samples = randomness.Stream(self._seed, "sample", epoch), []
+        stream, samples = seeding.Seeder(self._seed, "sample", epoch), []
         for index in indices:
-            stream.seek(index)
+            stream.reseed(index)
             samples.append(self._dataset[index])
         return self._collate(samples)
 
@@ -61,7 +61,7 @@ class _Requests:
         return iter(self.pending)
 
 
-class Loaded:
+class DatasetSource:
     def __init__(
         self,
         dataset: Any,
@@ -141,7 +141,7 @@ def of_dataset(
     workers: int = 0,
     collate: Callable[[list[Any]], Any] | None = None,
     device: torch.device | None = None,
-) -> Samples:
+) -> BatchSource:
     indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     if isinstance(dataset, IterableDataset) or not indexed:
         raise InputError(
@@ -149,5 +149,5 @@ def of_dataset(
             "Give a map-style Dataset, with __len__ and __getitem__."
         )
     if type(dataset) is TensorDataset and collate is None and not workers:
-        return Tensors(*dataset.tensors, device=device)
-    return Loaded(dataset, seed, workers, collate, device)
+        return TensorSource(*dataset.tensors, device=device)
+    return DatasetSource(dataset, seed, workers, collate, device)

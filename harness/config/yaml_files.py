@@ -6,8 +6,8 @@ from typing import Any
 
 import yaml
 
-from harness import files
-from harness.errors import InputError
+from harness.runtime import files
+from harness.runtime.errors import InputError
 
 MAX_BYTES = 1 << 20
 MAX_VALUES = 20_000

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 SLOW = 10.0
 
 
-class Pulse(ctypes.Structure):
+class Heartbeat(ctypes.Structure):
     """A few numbers, in shared memory when there is a supervisor."""
 
     _fields_ = (

@@ -6,32 +6,32 @@ import numpy as np
 import torch
 from torch import nn
 
-from harness import devices
 from harness.config.schema import Config
 from harness.data.order import Batching
-from harness.errors import InputError
-from harness.pulse import Pulse
-from harness.randomness import Stream
-from harness.ranks import Ranks
-from harness.training import rehearsal, step
+from harness.runtime import devices
+from harness.runtime.errors import InputError
+from harness.runtime.heartbeat import Heartbeat
+from harness.runtime.ranks import Ranks
+from harness.runtime.seeding import Seeder
+from harness.training import dry_run, step
 from harness.training.splits import Split
 
 
 def score(
-    applied: nn.Module, split: Split, config: Config, device: torch.device, ranks: Ranks, pulse: Pulse
+    task_module: nn.Module, split: Split, config: Config, device: torch.device, ranks: Ranks, heartbeat: Heartbeat
 ) -> dict[str, float]:
-    stream = Stream(config.seed, "evaluation", ranks.rank, devices=devices.seeders([device]))
+    stream = Seeder(config.seed, "evaluation", ranks.rank, devices=devices.seeders([device]))
     spans = Batching(len(split), config.data["batch_size"]).spans()
     found: dict[str, list[torch.Tensor]] = defaultdict(list)
-    with pulse.patient(), rehearsal.traceless(applied):
-        for number, batch in enumerate(step.pieces(split, config, ranks, np.arange(len(split)), spans, None)):
-            stream.seek(number)
+    with heartbeat.patient(), dry_run.traceless(task_module):
+        for number, batch in enumerate(step.micro_batches(split, config, ranks, np.arange(len(split)), spans, None)):
+            stream.reseed(number)
             for inputs, weight in batch:
                 with devices.autocast(device, config.precision):
-                    values = applied(inputs, scoring=True)
+                    values = task_module(inputs, scoring=True)
                 for key, value in values.items() if weight else ():
                     found[key].append(_per_sample(key, value))
-            pulse.beat()
+            heartbeat.beat()
     mine = {key: torch.cat(parts).cpu().double() for key, parts in found.items()}
     sums = ranks.gather({key: (float(values.numpy().sum()), len(values)) for key, values in mine.items()})
     return {

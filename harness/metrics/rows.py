@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from harness import files
+from harness.runtime import files
 
 Row = dict[str, Any]
 

@@ -1,0 +1,1 @@
+"""What a run logs: metrics.jsonl, and the views of it."""

@@ -1,0 +1,1 @@
+"""The ground that every layer stands on: devices, ranks, seeding, signals, files and the console."""
