@@ -17,7 +17,8 @@ test-slow: .venv/installed
 # The resume tests again, on torch 2.8 with Intel's extension
 test-ipex: .venv/installed .venv-ipex/installed
 	HARNESS_OTHER_PYTHON="$(CURDIR)/$(BIN)/python" .venv-ipex/bin/python $(PYTEST) -m "not slow" \
-		tests/test_devices.py tests/test_exact_resume.py tests/test_checkpoints.py tests/test_compatibility.py
+		tests/training/test_ipex.py tests/training/test_resume.py tests/checkpoint/test_state.py \
+		tests/checkpoint/test_tree.py tests/test_compatibility.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

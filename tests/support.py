@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import json
+import math
 import multiprocessing
 import os
 import runpy
@@ -17,6 +18,8 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+
+from harness import Run
 
 ROOT = Path(__file__).parents[1]
 PROJECT = ROOT / "tests" / "project"
@@ -220,6 +223,27 @@ def assert_same(run, other):
         assert ends[0][part] == ends[1][part], part
     files = [[path.read_bytes() for path in sorted(checkpoints(one)[-1].glob("*.safetensors"))] for one in (run, other)]
     assert len(files[0]) > 1 or files[0] == files[1]  # the headers of FSDP's shards come in any order
+
+
+def own_loop(model, optimizer, epochs, shape=(4,), **more):
+    """A script's loop, in this process and in the folder `run`."""
+    data = torch.utils.data.TensorDataset(torch.linspace(-1, 1, 8 * math.prod(shape)).sin().view(8, *shape))
+    with Run("run", progress=False) as run:
+        run.track(model=model, optimizer=optimizer, **more)
+        for _ in run.epochs(epochs):
+            for (inputs,) in run.batches(data, 4):
+                optimizer.zero_grad()
+                (loss := model(inputs).square().mean()).backward()
+                optimizer.step()
+                run.log(loss=loss)
+
+
+def installed(name, version, entry_points=""):
+    """The PYTHONPATH under which a distribution seems to be installed."""
+    (folder := Path(f"site/{name}-{version}.dist-info").absolute()).mkdir(parents=True)
+    (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    (folder / "entry_points.txt").write_text(entry_points)
+    return f"{folder.parent}{os.pathsep}{os.environ['PYTHONPATH']}"
 
 
 def needs(variable, what):

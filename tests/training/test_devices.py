@@ -1,26 +1,16 @@
-"""Any checkpoint resumes on any device and precision."""
-
-import importlib.metadata
 import os
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 from torch.utils import backend_registration
 
-from harness.runtime import devices
-
 from support import (
-    TINY,
     assert_same,
     column,
     harness,
     kept,
     manifest,
-    needs,
-    python,
-    refused,
     rows,
     seams,
     status,
@@ -35,7 +25,6 @@ PRESENT = {
     "mps": torch.mps.is_available(),
 }
 needs_sim = pytest.mark.skipif(not PRESENT["sim"], reason="this torch cannot define a device in Python")
-needs_ipex = pytest.mark.skipif(devices.why_no_ipex(devices.CPU) is not None, reason="run by `make test-ipex`")
 
 
 @pytest.fixture(
@@ -121,89 +110,6 @@ optimizer.step()
 """)
     text = harness("naive.py", plant=SIM, status=1).text
     assert "so far so good" in text and "found at least two devices, sim:0 and cpu" in text
-
-
-def installed(name, version, entry_points=""):
-    """The PYTHONPATH under which a distribution seems to be installed."""
-    (folder := Path(f"site/{name}-{version}.dist-info").absolute()).mkdir(parents=True)
-    (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
-    (folder / "entry_points.txt").write_text(entry_points)
-    return f"{folder.parent}{os.pathsep}{os.environ['PYTHONPATH']}"
-
-
-@needs_sim
-def test_an_out_of_tree_backend_is_found_by_its_entry_point():
-    path = installed("sim_backend", "1", "[torch.backends]\nsim = sim_device:install\n")
-    assert "on sim:0, from step 0" in python("-m", "harness", "train", *TINY, "device=sim", PYTHONPATH=path)
-
-
-@pytest.mark.parametrize(
-    ("error", "fault"),
-    [
-        (torch.OutOfMemoryError("x"), "out of memory"),
-        (RuntimeError("CUBLAS_STATUS_ALLOC_FAILED when calling cublasCreate"), "out of memory"),
-        (RuntimeError("Native API failed. Native API returns: 40 (UR_RESULT_ERROR_OUT_OF_RESOURCES)"), "out of memory"),
-        (RuntimeError("UR_RESULT_ERROR_DEVICE_LOST"), "device lost"),
-        (torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered"), "device lost"),
-        (torch.AcceleratorError("CUDA error: device-side assert triggered"), None),
-        (RuntimeError("shapes cannot be multiplied"), None),
-    ],
-)
-def test_a_devices_faults_are_told_from_the_programs(error, fault):
-    assert devices.fault(error) == fault
-
-
-@pytest.mark.skipif(devices.ipex_version() is not None, reason="IPEX is installed")
-def test_missing_ipex_is_a_clear_error():
-    assert "intel-extension-for-pytorch is not installed" in refused("train", "ipex=true")
-
-
-def test_ipex_for_another_torch_is_refused_before_its_import_can_end_the_process():
-    path = installed("intel_extension_for_pytorch", "2.1.0")
-    Path("site/intel_extension_for_pytorch.py").write_text("import os; os._exit(127)")
-    assert "IPEX 2.1.0 needs torch 2.1" in python("-m", "harness", "train", "ipex=true", PYTHONPATH=path, status=2)
-
-
-@needs_ipex
-@pytest.mark.parametrize(
-    "recipe",
-    [
-        (),
-        ("optimizer=adam", "trainer.ema=0.9", "trainer.clip_norm=1"),
-        ("precision=bf16",),
-        ("optimizer=adamw", "scheduler=onecycle"),
-    ],
-    ids=str,
-)
-def test_a_conv_net_under_ipex_resumes_bit_for_bit(recipe, straight):
-    tiny("run", "ipex=true", *recipe, "trainer.stop_at=7")
-    tiny("run", "ipex=true", *recipe, FAULTS="kill@18")
-    assert_same("run", straight("ipex=true", *recipe))
-    assert seams("run") == ["restored", "exact"]
-    assert column("run", "train/lr") == column(straight(*recipe), "train/lr")
-    assert column("run") == pytest.approx(column(straight(*recipe)), abs=0.1)
-
-
-@needs_ipex
-def test_ipex_really_reworks_the_model():
-    model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3))
-    devices.ipex_optimize(model, torch.optim.SGD(model.parameters(), 0.1), "fp32")
-    assert type(model[0]).__module__.startswith("intel_extension_for_pytorch")
-
-
-@needs_ipex
-@needs("HARNESS_OTHER_PYTHON", "the python of an environment with a newer torch")
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
-def test_checkpoints_pass_both_ways_between_ipex_and_a_newer_torch(optimizer, straight):
-    other, recipe = os.environ["HARNESS_OTHER_PYTHON"], (f"optimizer={optimizer}", "+model.dropout=0")
-    assert other != sys.executable
-    train = ("-m", "harness", "train", *TINY, *recipe, "run.dir=run", "resume=auto")
-    python(*train, "trainer.stop_at=6", executable=other)
-    text = tiny("run", *recipe, "ipex=true", "trainer.stop_at=13").text
-    assert f"-> {importlib.metadata.version('torch')}" in text
-    python(*train, executable=other)
-    assert seams("run") == ["restored"] * 2
-    assert column("run") == pytest.approx(column(straight(*recipe)), rel=0.02)  # the numerics changed
 
 
 def test_tracked_tensors_come_back_where_they_were(device):

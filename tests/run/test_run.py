@@ -1,9 +1,5 @@
-"""`harness.Run` in a user's own script, and the examples."""
-
 import contextlib
-import difflib
 import os
-import shutil
 import signal
 import sys
 from pathlib import Path
@@ -17,19 +13,15 @@ from harness import InputError, Run
 
 from support import (
     PROJECT,
-    ROOT,
     Command,
     assert_same,
     column,
     harness,
     kept,
-    only_run,
-    python,
     refused,
     rows,
     seams,
     status,
-    wait_until,
     waiting_process,
 )
 
@@ -89,37 +81,6 @@ def test_a_changed_recipe_or_dataset_is_refused(uninterrupted):
 
 def test_a_logged_name_stays_text_in_a_spreadsheet(uninterrupted):
     assert ",'=1+1/x," in Path(uninterrupted, "epochs.csv").read_text()
-
-
-def test_the_own_loop_example_is_at_most_eight_lines_from_the_plain_one():
-    plain, own = ((ROOT / "examples" / name).read_text().splitlines() for name in ("plain_loop.py", "own_loop.py"))
-    changes = [one for one in difflib.SequenceMatcher(None, plain, own).get_opcodes() if one[0] != "equal"]
-    assert sum(max(len([*filter(None, plain[a:b])]), len([*filter(None, own[c:d])])) for _, a, b, c, d in changes) <= 8
-    assert "epoch 19: accuracy 0.9" in harness(ROOT / "examples/plain_loop.py").text
-
-
-def kill_after(command, run, step):
-    wait_until(lambda: len(rows(run())) > step)
-    os.killpg(command.pid, signal.SIGKILL)
-    command.ends(-signal.SIGKILL)
-
-
-def test_the_own_loop_example_survives_a_kill():
-    harness(ROOT / "examples/own_loop.py")
-    shutil.move("runs/own_loop", "straight")
-    kill_after(Command(ROOT / "examples/own_loop.py"), lambda: "runs/own_loop", 300)
-    assert "repeated steps identical" in harness(ROOT / "examples/own_loop.py").text
-    assert_same("runs/own_loop", "straight")
-
-
-def test_the_own_project_example_survives_a_kill():
-    shutil.copytree(ROOT / "examples/own_project", ".", dirs_exist_ok=True)
-    train = ("train", "--config-dir", "conf", "experiment=spirals")
-    harness(*train, "run.dir=straight")
-    kill_after(Command(*train), lambda: next(Path().glob("runs/*/*"), "nowhere"), 300)
-    python("-m", "harness", *train, "resume=true")
-    assert_same(only_run(), "straight")
-    assert column("straight", "val/accuracy")[-1] > 0.95
 
 
 class Interrupted(Exception):

@@ -1,0 +1,69 @@
+from pathlib import Path
+
+import pytest
+
+from support import (
+    assert_same,
+    contents,
+    kept,
+    rows,
+    status,
+    tiny,
+)
+
+
+def test_a_full_disk_warns_keeps_earlier_checkpoints_and_is_tried_again(straight):
+    text = tiny("run", "checkpoint.keep_last=9", plant=[("faults.full_disk_for", 10, 15)]).text
+    assert "Could not save step 10" in text and "No space left on device" in text
+    assert {0, 5, 20, 21} <= set(kept("run")) and len(list(Path("run/checkpoints").iterdir())) == len(kept("run"))
+    assert_same("run", straight())
+
+
+def test_a_run_that_cannot_save_its_last_state_fails(straight):
+    tiny("run", "trainer.stop_at=5")
+    before = contents("run/checkpoints")
+    text = tiny("run", plant=[("faults.limit_file_size", 4096)], status=1).text
+    assert "Traceback" not in text and contents("run/checkpoints") == before
+    assert "Step 21 could not be saved" in tiny("run", plant=[("faults.full_disk_for", 21)], status=1).text
+    tiny("run")
+    assert_same("run", straight())
+
+
+@pytest.mark.parametrize(
+    ("where", "message"),
+    [("loss", "At step 13, train/loss is nan"), ("weight", "At step 15, these are not finite: model/spare")],
+)
+def test_divergence_stops_the_run_and_neither_commits_nor_prunes(where, message):
+    options = (
+        "model._target_=mine.Diverging",
+        f"+model.where={where}",
+        "checkpoint.keep_last=2",
+        "checkpoint.keep_best=0",
+    )
+    assert message in tiny("run", *options, status=1).text
+    assert kept("run") == [5, 10] and [attempt["state"] for attempt in status("run")["attempts"]] == ["failed"]
+
+
+def test_the_last_few_every_nth_and_the_best_are_kept_across_attempts():
+    options = ("checkpoint.keep_last=2", "checkpoint.keep_every=8", "eval.every_steps=3", "eval.monitor=val/loss")
+    tiny("run", *options, "eval.mode=max", "trainer.stop_at=11")
+    tiny("run", "eval.every_steps=3")  # silent on what to keep
+    best = max((row for row in rows("run") if "val/loss" in row), key=lambda row: row["val/loss"])
+    assert best["step"] < 11
+    assert kept("run") == sorted({0, 8, 16, 20, 21, best["step"]})
+    assert status("run")["best"] == {
+        "monitor": "val/loss",
+        "mode": "max",
+        "value": best["val/loss"],
+        "step": best["step"],
+    }
+
+
+def test_checkpoints_fall_due_by_the_clock():
+    tiny("run", "checkpoint.every_steps=null", "checkpoint.every_seconds=1e-6", "checkpoint.keep_last=99")
+    assert kept("run") == list(range(22))
+
+
+def test_a_checkpoint_names_no_device_and_no_path(straight):
+    text = (straight() / "checkpoints/step-00000021/manifest.json").read_text()
+    assert "cpu" not in text and "fused" not in text and str(straight().parent) not in text

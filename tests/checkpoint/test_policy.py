@@ -1,0 +1,21 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from harness.checkpoint import policy
+from harness.config.schema import CheckpointConfig
+
+
+@given(
+    st.dictionaries(st.integers(0, 60), st.none() | st.integers(0, 9), min_size=1),
+    st.integers(1, 4),
+    st.none() | st.integers(1, 9),
+    st.integers(0, 3),
+)
+def test_pruning_after_each_save_keeps_the_last_every_nth_and_the_best(saves, last, every, best):
+    rules, on_disk = CheckpointConfig(None, None, last, every, best), set()
+    costs = {step: cost for step, cost in saves.items() if cost is not None}
+    for step in sorted(saves):
+        on_disk = policy.kept(rules, {*on_disk, step}, costs)
+        assert step in on_disk
+    winners = [step for _, step in sorted((cost, step) for step, cost in costs.items())[:best]]
+    assert on_disk == {*sorted(saves)[-last:], *(step for step in saves if every and not step % every), *winners}

@@ -1,0 +1,11 @@
+from support import harness
+
+
+def test_against_gives_the_first_step_where_two_runs_part_and_the_settings(straight):
+    first, second = (straight("scheduler=multistep", f"scheduler.milestones=[{epoch}]") for epoch in (1, 2))
+    found = harness("check", first, "--against", second, "--json", status=1).json["against"]
+    assert (found["row_step"], found["key"], found["settings"]) == (8, "train/lr", {"scheduler.milestones": [[1], [2]]})
+    assert (
+        "identical in 21 shared steps, and the whole state at step 21"
+        in harness("check", first, "--against", first).text
+    )
