@@ -31,7 +31,9 @@ DICTS = (
 
 # Each command is forked from a process that has imported torch, which saves seconds a test.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["torch._dynamo", "torch._inductor.config", "harness.launch.sweep", "support"])
+_processes.set_forkserver_preload(
+    ["torch._dynamo", "torch._inductor.config", "pydantic.type_adapter", "harness.launch.sweep", "support"]
+)
 
 
 def _become(words, folder, environment, plant, paths):

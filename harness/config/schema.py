@@ -1,7 +1,10 @@
-"""The type, range and class of every setting. The defaults and their explanations are in conf/."""
+"""The type, range, class and meaning of every setting. The defaults are in conf/.
+
+pydantic checks these dataclasses, but is not imported here: `status` and `--help` need them, and must start quickly.
+"""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, ClassVar, Literal
 
 RECIPE = "recipe"  # what is trained: a change is refused on resume
 LENGTH = "length"  # how long: may grow
@@ -9,237 +12,256 @@ NUMERICS = "numerics"  # how it is computed: may change, and the bits with it
 OPERATIONS = "operations"  # everything that moves no bit
 
 
-def setting(
-    kind: str = RECIPE,
-    *,
-    least: float | None = None,
-    above: float | None = None,
-    below: float | None = None,
-    among: tuple[Any, ...] = (),
-) -> Any:
-    return field(metadata={"class": kind, "least": least, "above": above, "below": below, "among": among})
+def setting(kind: str = RECIPE) -> Any:
+    return field(metadata={"class": kind})
 
 
-def nested() -> Any:
-    """A section of further settings."""
-    return field()
+class Range:
+    """A number's limits, by pydantic's names: ge, gt, le and lt."""
+
+    def __init__(self, **limits: float) -> None:
+        self.limits = limits
+
+    def __get_pydantic_core_schema__(self, kind: type, handler: Any) -> Any:
+        from pydantic_core import core_schema
+
+        def number(value: Any) -> Any:
+            if isinstance(value, bool):
+                raise ValueError("pydantic would take true for 1")
+            return float(value) if isinstance(value, str) and "e" in value else value  # 1e3 from ${oc.env:...}
+
+        return core_schema.no_info_before_validator_function(number, handler(kind) | self.limits)
 
 
-@dataclass
-class RunConfig:
-    root: str = setting(OPERATIONS)
-    dir: str | None = setting(OPERATIONS)
-    sweep: dict[str, Any] | None = setting(OPERATIONS)
-
-
-@dataclass
-class TrainerConfig:
-    epochs: int = setting(LENGTH, least=1)
-    max_steps: int | None = setting(LENGTH, least=1)
-    stop_at: int | None = setting(OPERATIONS, least=0)
-    clip_norm: float | None = setting(above=0)
-    ema: float | None = setting(above=0, below=1)
-    micro_batches: int = setting(NUMERICS, least=1)
-    threads: int | None = setting(NUMERICS, least=1, below=4096)
-    channels_last: bool = setting(NUMERICS)
-    compile: bool = setting(NUMERICS)
-    deterministic: bool = setting(NUMERICS)
+Count = Annotated[int, Range(ge=1)]
+Whole = Annotated[int, Range(ge=0)]
+Number = Annotated[float, Range()]
+Positive = Annotated[float, Range(gt=0)]
+NonNegative = Annotated[float, Range(ge=0)]
+Fraction = Annotated[float, Range(ge=0, lt=1)]
+PositiveFraction = Annotated[float, Range(gt=0, lt=1)]
+Mode = Literal["min", "max"]
+Interval = Literal["step", "epoch"]
 
 
 @dataclass
-class CheckpointConfig:
-    every_steps: int | None = setting(OPERATIONS, least=1)
-    every_seconds: float | None = setting(OPERATIONS, above=0)
-    keep_last: int = setting(OPERATIONS, least=1)
-    keep_every: int | None = setting(OPERATIONS, least=1)
-    keep_best: int = setting(OPERATIONS, least=0)
+class Section:
+    __pydantic_config__: ClassVar[Any] = {"extra": "forbid", "allow_inf_nan": False, "coerce_numbers_to_str": True}
 
 
 @dataclass
-class EvalConfig:
-    every_steps: int | None = setting(OPERATIONS, least=1)
-    monitor: str | None = setting(OPERATIONS)
-    mode: str | None = setting(OPERATIONS, among=("min", "max"))
-    test: bool = setting(OPERATIONS)
+class RunConfig(Section):
+    root: str = setting(OPERATIONS)  # new runs go to <root>/<name>/
+    dir: str | None = setting(OPERATIONS)  # use exactly this folder instead
+    sweep: dict[str, Any] | None = setting(OPERATIONS)  # the values that a sweep gave this job
 
 
 @dataclass
-class LogConfig:
-    progress: bool = setting(OPERATIONS)
-    tensorboard: bool = setting(OPERATIONS)
+class TrainerConfig(Section):
+    epochs: Count = setting(LENGTH)  # passes over the training data
+    max_steps: Count | None = setting(LENGTH)  # updates in all; wins over epochs
+    stop_at: Whole | None = setting(OPERATIONS)  # pause at this step
+    clip_norm: Positive | None = setting()  # the largest gradient norm
+    ema: PositiveFraction | None = setting()  # the decay of a moving average of the weights
+    micro_batches: Count = setting(NUMERICS)  # split each batch to save memory
+    threads: Annotated[int, Range(ge=1, lt=4096)] | None = setting(NUMERICS)  # for PyTorch on the CPU
+    channels_last: bool = setting(NUMERICS)  # the memory format, for models with 2-D convolutions
+    compile: bool = setting(NUMERICS)  # use torch.compile
+    deterministic: bool = setting(NUMERICS)  # use only kernels that repeat their bits
 
 
 @dataclass
-class RecoveryConfig:
-    enabled: bool = setting(OPERATIONS)
-    max_restarts: int = setting(OPERATIONS, least=0)
-    hang_seconds: float | None = setting(OPERATIONS, above=0)
-    max_micro_batches: int | None = setting(OPERATIONS, least=1)
-    fallback_device: str | None = setting(OPERATIONS)
+class CheckpointConfig(Section):
+    every_steps: Count | None = setting(OPERATIONS)  # save at multiples of this step
+    every_seconds: Positive | None = setting(OPERATIONS)  # and when this long has passed
+    keep_last: Count = setting(OPERATIONS)  # how many of the newest are kept
+    keep_every: Count | None = setting(OPERATIONS)  # also keep those at multiples of this step
+    keep_best: Whole = setting(OPERATIONS)  # also keep this many of the best, by eval.monitor
 
 
 @dataclass
-class Config:
-    name: str = setting(OPERATIONS)
-    seed: int = setting(least=0)
-    device: str = setting(NUMERICS)
-    precision: str = setting(NUMERICS, among=("fp32", "bf16", "fp16"))
-    ipex: bool = setting(NUMERICS)
-    strategy: str = setting(NUMERICS, among=("single", "ddp", "fsdp"))
-    resume: Any = setting(OPERATIONS)
-    fork: str | None = setting()
-    init_from: str | None = setting()
-    init_skip: list[str] = setting()
-    model: dict[str, Any] = setting()
-    data: dict[str, Any] = setting()
-    task: dict[str, Any] = setting()
-    optimizer: dict[str, Any] = setting()
-    scheduler: dict[str, Any] = setting()
-    trainer: TrainerConfig = nested()
-    checkpoint: CheckpointConfig = nested()
-    eval: EvalConfig = nested()
-    log: LogConfig = nested()
-    recovery: RecoveryConfig = nested()
-    run: RunConfig = nested()
+class EvalConfig(Section):
+    every_steps: Count | None = setting(OPERATIONS)  # instead of after each epoch
+    monitor: str | None = setting(OPERATIONS)  # the metric that picks the best checkpoint
+    mode: Mode | None = setting(OPERATIONS)  # where that metric is best
+    test: bool = setting(OPERATIONS)  # evaluate on the test split too
 
 
 @dataclass
-class NoOptions:
+class LogConfig(Section):
+    progress: bool = setting(OPERATIONS)  # show progress in the terminal
+    tensorboard: bool = setting(OPERATIONS)  # write event files
+
+
+@dataclass
+class RecoveryConfig(Section):
+    enabled: bool = setting(OPERATIONS)  # train in a supervised process, which can be restarted
+    max_restarts: Whole = setting(OPERATIONS)  # in a row, without a new checkpoint
+    hang_seconds: Positive | None = setting(OPERATIONS)  # restart after this long without progress
+    max_micro_batches: Count | None = setting(OPERATIONS)  # out of memory: double micro_batches up to this
+    fallback_device: str | None = setting(OPERATIONS)  # where to go on when the device keeps failing
+
+
+@dataclass
+class Config(Section):
+    name: str = setting(OPERATIONS)  # of the folder that holds this experiment's runs
+    seed: Whole = setting()  # of the initial weights, the data order and all other randomness
+    device: str = setting(NUMERICS)  # auto, or a torch device
+    precision: Literal["fp32", "bf16", "fp16"] = setting(NUMERICS)  # of the forward pass
+    ipex: bool = setting(NUMERICS)  # apply Intel's ipex.optimize
+    strategy: Literal["single", "ddp", "fsdp"] = setting(NUMERICS)  # how ranks share the work
+    resume: Any = setting(OPERATIONS)  # false, true, auto, or a run's folder
+    fork: str | None = setting()  # start from this checkpoint's whole state
+    init_from: str | None = setting()  # start from this checkpoint's weights
+    init_skip: list[str] = setting()  # the layers that init_from leaves alone
+    model: dict[str, Any] = setting()  # the network; this and the next four hold an option from GROUPS
+    data: dict[str, Any] = setting()  # the samples, and how they are batched
+    task: dict[str, Any] = setting()  # the loss and the metrics
+    optimizer: dict[str, Any] = setting()  # the update rule
+    scheduler: dict[str, Any] = setting()  # the learning rate over time
+    trainer: TrainerConfig = setting()  # the loop
+    checkpoint: CheckpointConfig = setting()  # when to save, and what to keep
+    eval: EvalConfig = setting()  # when to evaluate, and what counts as best
+    log: LogConfig = setting()  # the views of metrics.jsonl
+    recovery: RecoveryConfig = setting()  # what to do after a crash
+    run: RunConfig = setting()  # where the run's folder goes
+
+
+@dataclass
+class NoOptions(Section):
     pass
 
 
 @dataclass
 class Imported:
-    """A class or function of the user's. Any further keys are its arguments."""
-
-    _target_: str = setting()
+    _target_: str = setting()  # a class or function of the user's; any further keys are its arguments
 
 
 @dataclass
-class Mlp:
-    hidden: list[int] = setting(least=1)
-    dropout: float = setting(least=0, below=1)
-    batch_norm: bool = setting()
+class Mlp(Section):
+    hidden: list[Count] = setting()  # the widths of the hidden layers
+    dropout: Fraction = setting()  # the probability, after each hidden layer
+    batch_norm: bool = setting()  # normalise each hidden layer
 
 
 @dataclass
-class ResNet50:
-    stem: str = setting(among=("cifar", "imagenet"))
-    outputs: int | None = setting(least=1)
+class ResNet50(Section):
+    stem: Literal["cifar", "imagenet"] = setting()  # a 3x3 convolution, or 7x7 with max-pool
+    outputs: Count | None = setting()  # instead of the number of classes
 
 
 @dataclass
-class Gan:
-    latent: int = setting(least=1)
-    hidden: list[int] = setting(least=1)
+class Gan(Section):
+    latent: Count = setting()  # the size of the generator's noise
+    hidden: list[Count] = setting()  # the widths of both networks' hidden layers
 
 
 @dataclass
-class Classify:
-    label_smoothing: float = setting(least=0, below=1)
+class Classify(Section):
+    label_smoothing: Fraction = setting()  # as in torch's cross_entropy
 
 
 @dataclass
-class Data:
-    batch_size: int = setting(least=1)
-    drop_last: bool = setting()
-    val_fraction: float = setting(least=0, below=1)
-    root: str = setting(OPERATIONS)
-    workers: int = setting(OPERATIONS, least=0)
+class Data(Section):
+    batch_size: Count = setting()  # of one update, over all ranks and micro-batches
+    drop_last: bool = setting()  # leave out an epoch's short last batch
+    val_fraction: Fraction = setting()  # the part of the training data that is held out for validation
+    root: str = setting(OPERATIONS)  # the folder that holds the data
+    workers: Whole = setting(OPERATIONS)  # loader processes
 
 
 @dataclass
 class Synthetic(Data):
-    samples: int = setting(least=1)
-    val_samples: int = setting(least=0)
-    inputs: int = setting(least=1)
-    outputs: int = setting(least=1)
-    targets: str = setting(among=("learnable", "noise"))
+    samples: Count = setting()  # for training
+    val_samples: Whole = setting()  # for validation
+    inputs: Count = setting()  # features in a sample
+    outputs: Count = setting()  # values in a target
+    targets: Literal["learnable", "noise"] = setting()  # a fixed random network's outputs, or standard normal
 
 
 @dataclass
 class Ring(Data):
-    samples: int = setting(least=1)
-    modes: int = setting(least=1)
+    samples: Count = setting()  # points in all
+    modes: Count = setting()  # clusters on the circle
 
 
 @dataclass
 class Images(Data):
-    url: str = setting(OPERATIONS)
-    size: int = setting(least=1)
-    crop: int = setting(least=0)
-    flip: bool = setting()
-    mean: list[float] = setting()
-    std: list[float] = setting(above=0)
+    url: str = setting(OPERATIONS)  # where to download from
+    size: Count = setting()  # images are resized to this
+    crop: Whole = setting()  # shift each training image by up to this many pixels
+    flip: bool = setting()  # mirror half of the training images
+    mean: list[Number] = setting()  # subtracted from each channel
+    std: list[Positive] = setting()  # each channel is then divided by this
 
 
 @dataclass
 class OwnData(Data):
-    train: dict[str, Any] = setting()
-    val: dict[str, Any] | None = setting()
-    test: dict[str, Any] | None = setting()
-    collate_fn: str | None = setting()
+    train: dict[str, Any] = setting()  # a Dataset's `_target_` and arguments
+    val: dict[str, Any] | None = setting()  # the same, for validation
+    test: dict[str, Any] | None = setting()  # the same, for the test
+    collate_fn: str | None = setting()  # the dotted name of a function from samples to a batch
 
 
 @dataclass
-class Sgd:
-    lr: float = setting(least=0)
-    momentum: float = setting(least=0)
-    dampening: float = setting(least=0)
-    nesterov: bool = setting()
-    weight_decay: float = setting(least=0)
+class Sgd(Section):
+    lr: NonNegative = setting()  # the learning rate
+    momentum: NonNegative = setting()  # the decay of the momentum buffer
+    dampening: NonNegative = setting()  # the part of each gradient that the buffer leaves out
+    nesterov: bool = setting()  # use Nesterov's momentum
+    weight_decay: NonNegative = setting()  # the L2 penalty
 
 
 @dataclass
-class Adam:
-    lr: float = setting(least=0)
-    betas: list[float] = setting(least=0, below=1)
-    eps: float = setting(least=0)
-    weight_decay: float = setting(least=0)
-    amsgrad: bool = setting()
+class Adam(Section):
+    lr: NonNegative = setting()  # the learning rate
+    betas: list[Fraction] = setting()  # the decays of the gradient's first and second moments
+    eps: NonNegative = setting()  # added to the denominator
+    weight_decay: NonNegative = setting()  # an L2 penalty in adam, decoupled in adamw
+    amsgrad: bool = setting()  # divide by the largest second moment so far
 
 
 @dataclass
-class Constant:
-    warmup_steps: int = setting(least=0)
+class Constant(Section):
+    warmup_steps: Whole = setting()  # the learning rate rises linearly over these
 
 
 @dataclass
 class Cosine(Constant):
-    min_factor: float = setting(least=0, below=1)
+    min_factor: Fraction = setting()  # the last learning rate, as a part of optimizer.lr
 
 
 @dataclass
 class MultiStep(Constant):
-    milestones: list[int] = setting(least=1)
-    gamma: float = setting(above=0)
-    interval: str = setting(among=("step", "epoch"))
+    milestones: list[Count] = setting()  # when the learning rate changes
+    gamma: Positive = setting()  # it is multiplied by this at each milestone
+    interval: Interval = setting()  # what the milestones count
 
 
 @dataclass
-class OneCycle:
-    pct_start: float = setting(above=0, below=1)
-    div_factor: float = setting(above=0)
-    final_div_factor: float = setting(above=0)
-    anneal_strategy: str = setting(among=("cos", "linear"))
-    cycle_momentum: bool = setting()
+class OneCycle(Section):
+    pct_start: PositiveFraction = setting()  # the part of the run in which the learning rate rises
+    div_factor: Positive = setting()  # it starts at optimizer.lr divided by this
+    final_div_factor: Positive = setting()  # and ends at that start divided by this
+    anneal_strategy: Literal["cos", "linear"] = setting()  # the shape of its rise and fall
+    cycle_momentum: bool = setting()  # cycle the momentum against it
 
 
 @dataclass
-class Plateau:
-    monitor: str = setting()
-    mode: str | None = setting(among=("min", "max"))
-    every_steps: int | None = setting(least=1)
-    factor: float = setting(above=0, below=1)
-    patience: int = setting(least=0)
-    threshold: float = setting(least=0)
-    cooldown: int = setting(least=0)
-    min_lr: float = setting(least=0)
+class Plateau(Section):
+    monitor: str = setting()  # a validation metric, or train/loss
+    mode: Mode | None = setting()  # where that metric is best
+    every_steps: Count | None = setting()  # measure it this often, instead of after each epoch
+    factor: PositiveFraction = setting()  # the learning rate is multiplied by this on a plateau
+    patience: Whole = setting()  # measurements without improvement that are let pass
+    threshold: NonNegative = setting()  # the relative change that counts as an improvement
+    cooldown: Whole = setting()  # measurements that are ignored after a reduction
+    min_lr: NonNegative = setting()  # the lowest learning rate
 
 
 @dataclass
 class OwnScheduler(Imported):
-    interval: str = setting(among=("step", "epoch"))
+    interval: Interval = setting()  # how often its `step` is called
 
 
 # A built-in option names itself by `_kind_`. One without that key is the group's `custom`.

@@ -67,13 +67,13 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 @functools.cache
 def _classes() -> dict[str, str]:
     sections: list[tuple[str, Any]] = [("", schema.Config)]
-    sections += [(f"{one.name}.", one.type) for one in dataclasses.fields(schema.Config) if not one.metadata]
+    sections += [(f"{one.name}.", one.type) for one in dataclasses.fields(schema.Config)]
     sections += [(f"{group}.", kind) for group, kinds in schema.GROUPS.items() for kind in kinds.values()]
     return {
         prefix + one.name: one.metadata["class"]
         for prefix, section in sections
+        if dataclasses.is_dataclass(section)
         for one in dataclasses.fields(section)
-        if one.metadata
     }
 
 

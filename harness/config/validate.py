@@ -2,9 +2,8 @@
 
 import dataclasses
 import difflib
-import math
+import functools
 import re
-import typing
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,7 +15,9 @@ from harness.config.schema import Config
 from harness.config.settings import DATA_ROOT, Settings, flatten, kind_of, options_of, show, with_defaults
 from harness.runtime.errors import InputError
 
-_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", dict: "a mapping"}
+_WORDS = {"integer": "a whole number", "number": "a number", "boolean": "true or false", "string": "text"}
+_WORDS |= {"object": "a mapping", "null": "null"}
+_LIMITS = {"minimum": "from", "exclusiveMinimum": "above", "maximum": "up to", "exclusiveMaximum": "and below"}
 
 
 def resolve(composed: DictConfig) -> Settings:
@@ -54,29 +55,58 @@ def validate(settings: Settings) -> Config:
         given = getattr(config, group)
         if (kind := str(kind_of(given))) not in kinds:
             raise InputError(f"There is no {group} of the kind {kind}. Choose from: {', '.join(kinds)}.")
-        options = options_of(given)
-        if issubclass(kinds[kind], schema.Imported):
-            options = {one.name: options[one.name] for one in dataclasses.fields(kinds[kind])}
-        given.update(vars(section(kinds[kind], options, f"{group}.")))
+        given.update(vars(section(kinds[kind], options_of(given), f"{group}.")))
     _check_together(config)
     return config
 
 
-def section(kind: Any, given: Any, prefix: str) -> Any:
-    """One of the schema's dataclasses, filled from a dict."""
-    fields = {one.name: one for one in dataclasses.fields(kind)}
-    if not isinstance(given, dict):
-        raise InputError(f"{prefix[:-1]} is a section, not a value. Set its keys: {', '.join(fields)}.")
-    for key in given.keys() - fields.keys():
-        raise InputError(unknown_key(f"{prefix}{key}", (prefix + name for name in fields)))
-    return kind(
-        **{
-            name: _value(prefix + name, given.get(name), one)
-            if one.metadata
-            else section(one.type, given[name], f"{prefix}{name}.")
-            for name, one in fields.items()
-        }
-    )
+def section(kind: Any, given: dict[str, Any], prefix: str) -> Any:
+    """One of the schema's dataclasses, filled from a dict. A key that is left out counts as null."""
+    from pydantic import ValidationError  # here, because `--help` must start quickly
+
+    given = dict.fromkeys(_types(kind)) | given
+    try:
+        return _adapter(kind).validate_python(given)
+    except ValidationError as problem:
+        raise InputError(_explain(kind, given, prefix, problem.errors()[0]["loc"])) from None
+
+
+@functools.cache
+def _adapter(kind: Any) -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(kind)
+
+
+def _types(kind: Any) -> dict[str, Any]:
+    return {one.name: one.type for one in dataclasses.fields(kind)}
+
+
+def _explain(kind: Any, given: dict[str, Any], prefix: str, location: tuple[Any, ...]) -> str:
+    """pydantic names the one rule that a value broke. This says all that the setting allows."""
+    name, types = location[0], _types(kind)
+    key, value = f"{prefix}{name}", given.get(name)
+    if name not in types:
+        return unknown_key(key, (prefix + known for known in types))
+    if not dataclasses.is_dataclass(types[name]):
+        wanted = _wanted(_adapter(types[name]).json_schema())
+        listed = f" Write it as '{key}=[{show(value)}]'." if wanted.startswith("a list") else ""
+        return f"{key} must be {wanted}, not {show(value)}.{'' if isinstance(value, list) else listed}"
+    if isinstance(value, dict):
+        return _explain(types[name], value, f"{key}.", location[1:])
+    return f"{key} is a section, not a value. Set its keys: {', '.join(_types(types[name]))}."
+
+
+def _wanted(rules: dict[str, Any]) -> str:
+    """A JSON schema, in words."""
+    if "anyOf" in rules:
+        return ", or ".join(map(_wanted, rules["anyOf"]))
+    if "enum" in rules:
+        return f"one of {', '.join(map(show, rules['enum']))}"
+    if "items" in rules:
+        return f"a list in which each is {_wanted(rules['items'])}"
+    limits = [f"{word} {rules[limit]}" for limit, word in _LIMITS.items() if limit in rules]
+    return " ".join([_WORDS[rules["type"]], *limits])
 
 
 def unknown_key(key: str, known: Iterable[str]) -> str:
@@ -92,44 +122,6 @@ def unknown_key(key: str, known: Iterable[str]) -> str:
     parent = key.rpartition(".")[0]
     siblings = [name for name in known if name.rpartition(".")[0] == parent]
     return f"{key} is not a setting." + (f" There are: {', '.join(siblings)}." if siblings else "")
-
-
-def _value(key: str, value: Any, field: dataclasses.Field) -> Any:
-    kind: Any = field.type
-    optional = type(None) in typing.get_args(kind)
-    if kind is Any or (optional and value is None):
-        return value
-    kind = typing.get_args(kind)[0] if optional else kind
-    if typing.get_origin(kind) is not list:
-        return _scalar(key, value, typing.get_origin(kind) or kind, field.metadata, optional)
-    if not isinstance(value, list):
-        raise InputError(f"{key} must be a list, not {show(value)}. Write it as '{key}=[{show(value)}]'.")
-    return [_scalar(f"Each of {key}", item, typing.get_args(kind)[0], field.metadata, False) for item in value]
-
-
-def _scalar(key: str, value: Any, kind: type, rules: Any, optional: bool) -> Any:
-    given: Any = value
-    if kind in (int, float) and isinstance(value, str) and re.fullmatch(r"-?\d*\.?\d+(e[-+]?\d+)?", value):
-        value = int(value) if value.isdecimal() else float(value)  # as ${oc.env:...} gives numbers
-    if kind is bool and value in ("true", "false"):
-        value = value == "true"
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        exact = abs(value) < 2**63
-        if kind is str or (exact and (kind is float or (kind is int and value == int(value)))):
-            value = kind(value)
-    wanted = _WORDS[kind]
-    fits = type(value) is kind and (kind is not float or math.isfinite(typing.cast(float, value)))
-    if rules["among"]:
-        wanted, fits = f"one of {', '.join(rules['among'])}", value in rules["among"]
-    if (least := rules["least"]) is not None:
-        wanted, fits = f"{wanted} from {least}", fits and value >= least
-    if (above := rules["above"]) is not None:
-        wanted, fits = f"{wanted} above {above}", fits and value > above
-    if (below := rules["below"]) is not None:
-        wanted, fits = f"{wanted} and below {below}", fits and value < below
-    if not fits:
-        raise InputError(f"{key} must be {wanted}{', or null' if optional else ''}, not {show(given)}.")
-    return value
 
 
 def _check_together(config: Config) -> None:

@@ -11,7 +11,7 @@ main(["status", {str(straight())!r}]), main(["check", {str(straight())!r}]), mai
 try:
     main(["train", "--help"])
 except SystemExit:
-    assert "torch" not in sys.modules
+    assert not {{"torch", "pydantic", "pydantic_core"}} & sys.modules.keys()
 main(["export", {str(straight())!r}, "-o", "weights.pt"])
 assert "mine" not in sys.modules
 """
