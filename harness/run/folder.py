@@ -11,7 +11,7 @@ from harness.config import yaml_files
 from harness.config.settings import Settings, override
 from harness.run import history
 from harness.run.history import AttemptRecord
-from harness.runtime import console
+from harness.runtime import console, locks
 from harness.runtime.errors import InputError
 
 
@@ -84,20 +84,17 @@ class RunFolder:
         return next((attempt.numerics for attempt in reversed(self.history())), {})
 
     def resume_command(self) -> str:
-        return console.command("train", override("resume", str(self)))
+        return console.command("train", override("resume", self.path.as_posix()))
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Be the run's one writer. A folder in which no attempt came to begin is not left behind."""
-        import filelock  # here, because readers of a run must start quickly
-
         new = self.is_vacant()
         made = [path for path in (self.path, *self.path.parents) if not path.exists()]
-        lock = filelock.FileLock(self._lock)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=2)  # `status`, and a process just killed, hold it for a moment
-        except filelock.Timeout:
+            lock = locks.acquire(self._lock, timeout=2)  # `status`, and a process just killed, hold it for a moment
+        except TimeoutError:
             raise InputError(
                 f"{self} is in use by another process. Stop that one first, or watch it with: "
                 + console.command("status", self)
@@ -119,23 +116,7 @@ class RunFolder:
                         path.rmdir()
 
     def in_use(self) -> bool:
-        try:
-            if os.name == "posix":
-                # filelock would open it for writing, which a reader may not be allowed to do.
-                import fcntl
-
-                with open(self._lock, "rb") as file:
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            elif self._lock.exists():
-                import filelock
-
-                with filelock.FileLock(self._lock, timeout=0):
-                    pass
-        except (BlockingIOError, TimeoutError):
-            return True
-        except OSError:
-            return False
-        return False
+        return locks.is_held(self._lock)
 
 
 def runs_under(path: Path) -> list[RunFolder]:
