@@ -1,5 +1,6 @@
 """A run's checkpoints/ folder, in which each checkpoint is whole or absent."""
 
+import errno
 import itertools
 import os
 import re
@@ -68,7 +69,14 @@ def newest_good(folder: Path, set_aside: Path | None = None) -> Manifest | None:
 def _move_into(set_aside: Path, path: Path) -> Path:
     set_aside.mkdir(exist_ok=True)
     names = (set_aside / f"{path.name}-damaged-{number}" for number in itertools.count(1))
-    return Path(shutil.move(path, next(name for name in names if not name.exists())))
+    target = next(name for name in names if not name.exists())
+    try:
+        files.replace(path, target)
+    except OSError as problem:
+        if problem.errno != errno.EXDEV:  # checkpoints/ may be a link to another disk
+            raise
+        shutil.move(path, target)
+    return target
 
 
 def stage(folder: Path, step: int) -> Path:
@@ -78,8 +86,14 @@ def stage(folder: Path, step: int) -> Path:
         files.sync(folder.parent)
     clear_leftovers(folder)
     staged = folder / f".{path_of(folder, step).name}.partial"
-    staged.mkdir()
+    files.retrying(lambda: _make_afresh(staged))
     return staged
+
+
+def _make_afresh(folder: Path) -> None:
+    if folder.exists():  # a reader was holding it when the leftovers were cleared
+        shutil.rmtree(folder)
+    folder.mkdir()
 
 
 def commit(staged: Path, content: Manifest) -> None:
@@ -88,7 +102,7 @@ def commit(staged: Path, content: Manifest) -> None:
         shutil.copymode(staged / manifest.NAME, path)  # safetensors ignores the umask
         files.sync(path)
     files.sync(staged)
-    os.replace(staged, path_of(staged.parent, content.step))
+    files.replace(staged, path_of(staged.parent, content.step))
     files.sync(staged.parent)
 
 
@@ -96,8 +110,12 @@ def remove(folder: Path, step: int) -> None:
     # Renamed first: half a checkpoint under its own name would look like damage.
     path = path_of(folder, step)
     pruned = folder / f".{path.name}.pruned"
-    os.replace(path, pruned)
-    shutil.rmtree(pruned)
+    try:
+        os.replace(path, pruned)
+        shutil.rmtree(pruned)
+    except PermissionError:
+        if os.name != "nt":  # there, it means that a reader has a file open, and a later save tries again
+            raise
 
 
 def clear_leftovers(folder: Path) -> None:

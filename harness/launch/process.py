@@ -24,6 +24,9 @@ from harness.runtime import console, devices, signals
 from harness.runtime.errors import HarnessError, RunError
 from harness.runtime.heartbeat import Heartbeat
 
+if sys.platform == "win32":
+    from harness.runtime import windows
+
 T = TypeVar("T")
 
 POLL_SECONDS = 0.1
@@ -34,9 +37,10 @@ _DUMP = getattr(signal, "SIGQUIT", None)
 @functools.cache
 def preload() -> None:
     """Import all that an attempt needs, without touching a device or a thread pool, so that forks are quick."""
-    # Building an optimizer imports the first, and deterministic mode the second.
-    import torch._dynamo
-    import torch._inductor.config  # noqa: F401
+    if devices.can_fork():
+        # Building an optimizer imports the first, and deterministic mode the second.
+        import torch._dynamo
+        import torch._inductor.config  # noqa: F401
 
     provenance.own_source()
     provenance.git_commit()
@@ -104,6 +108,8 @@ def _bind_to_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent
     signals.die_with_parent()
+    if sys.platform == "win32":
+        windows.crash_without_dialogue()
     if sys.platform != "linux":
         threading.Thread(target=lambda: (parent.join(), os._exit(1)), daemon=True).start()
     elif os.getppid() != parent.pid:
@@ -153,13 +159,22 @@ class Child:
                     process.join(0.3)
                 return Ending("crashed", f"hang: no progress for {console.duration(silence.seconds)}", 1)
         ending = None
-        with contextlib.suppress(EOFError):
+        with contextlib.suppress(EOFError, BrokenPipeError):  # the second is how Windows says it
             ending = self._receiver.recv() if self._receiver.poll() else None
         process.join(EXIT_SECONDS)
         if ending:
             return ending
-        code = process.exitcode or 0
-        return Ending("crashed", signals.name_of(-code) if code < 0 else f"exit status {code}", 1)
+        if stop() and not heartbeat.begun:  # Ctrl-Break ends a process that is still starting
+            return stopped_by(stop())
+        return Ending("crashed", _cause(process.exitcode or 0), 1)
+
+
+def _cause(code: int) -> str:
+    if code < 0:
+        return signals.name_of(-code)
+    if sys.platform == "win32" and code > 0xFFFF:
+        return windows.name_of_status(code)
+    return f"exit status {code}"
 
 
 def _answer(function: Callable[[], object], sender: Connection) -> None:

@@ -1,8 +1,10 @@
 """epochs.csv: the curve with one line for each epoch."""
 
+import contextlib
 import csv
 import io
-from collections.abc import Iterable
+import os
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +18,10 @@ _FIRST = ["epoch", "step", "train/loss"]
 class Epochs:
     def __init__(self, path: Path, epoch: int, totals: dict[str, Any] | None) -> None:
         """Go on in `epoch`. `totals` are those of its steps so far."""
-        self._path = path
+        self._path, self._spare = path, path.with_suffix(".new.csv")
         self.totals: dict[str, Any] = dict(totals or _no_totals())
-        self._drop_from(epoch)
-        self._file = files.Appender(path)
-        self._columns = self._read(1)[0] if path.stat().st_size else []
+        self._waiting: list[dict[str, Any]] = []  # lines that the disk has refused
+        self._change(lambda path: _drop_from(path, epoch))
 
     def add(self, row: Row, seconds: float) -> None:
         totals = self.totals
@@ -41,41 +42,62 @@ class Epochs:
         line = dict(zip(_FIRST, (epoch, totals["step"], mean), strict=True))
         line.update({_as_text(key): value for key, value in totals["scores"].items()})
         line["seconds"] = round(totals["seconds"], 3)
-        if line.keys() - set(self._columns):
-            self._widen(line)
-        self._file.write(_encode([[line.get(column, "") for column in self._columns]]))
+        self._waiting.append(line)
+        self._flush()
 
     def close(self) -> None:
-        self._file.close()
+        self._flush()
+        if self._waiting:
+            console.warn(f"Could not write {console.count(len(self._waiting), 'line')} to {self._path}.")
 
-    def _read(self, most: int | None = None) -> list[list[str]]:
-        with open(self._path, encoding="utf-8-sig", errors="replace", newline="") as file:
-            return list(csv.reader([file.readline()] if most else file))
+    def _flush(self) -> None:
+        with contextlib.suppress(OSError):  # the checkpoint writer reports a failing disk
+            self._change(self._write_waiting)
 
-    def _widen(self, columns: Iterable[str]) -> None:
-        wider = [*(name for name in dict.fromkeys([*self._columns, *columns]) if name != "seconds"), "seconds"]
+    def _write_waiting(self, path: Path) -> None:
+        while self._waiting:
+            _append(path, self._waiting[0])
+            del self._waiting[0]
+
+    def _change(self, change: Callable[[Path], None]) -> None:
+        """Excel locks a file for as long as it shows it. Meanwhile the table goes on in a copy."""
         try:
-            self._file.write()
-            lines = [dict(zip(self._columns, line, strict=False)) for line in self._read()[1:]]
-            files.write_whole(self._path, _encode([wider, *([o.get(c, "") for c in wider] for o in lines)]))
-        except OSError as problem:
-            console.warn(f"Could not add columns to {self._path}: {problem}")
-            return
-        self._file.close()
-        self._file, self._columns = files.Appender(self._path), wider
+            with contextlib.suppress(FileNotFoundError):
+                os.replace(self._spare, self._path)
+            change(self._path)
+        except PermissionError:
+            if not self._spare.exists():
+                files.write_whole(self._spare, self._path.read_bytes())
+                console.warn(f"{self._path} is locked. Until it is closed, its lines go to {self._spare.name}.")
+            change(self._spare)
 
-    def _drop_from(self, epoch: int) -> None:
-        files.repair_tail(self._path)
-        if self._path.is_file():
-            with open(self._path, "r+b") as file:
-                cut = None
-                for offset, line in files.lines_backwards(file):
-                    number = line.partition(b",")[0]
-                    if not offset or (number.isdigit() and int(number) < epoch):
-                        break
-                    cut = offset
-                if cut is not None:
-                    file.truncate(cut)
+
+def _append(path: Path, line: dict[str, Any]) -> None:
+    files.repair_tail(path)
+    with open(path, "a+", encoding="utf-8", errors="replace", newline="") as file:
+        file.seek(0)
+        lines = csv.reader(file)
+        columns = [name.removeprefix("\ufeff") for name in next(lines, [])]
+        if line.keys() <= set(columns):
+            file.seek(0, os.SEEK_END)
+            file.write(_encode([[line.get(name, "") for name in columns]]))
+            return
+        table = [*(dict(zip(columns, old, strict=False)) for old in lines), line]
+    wider = [*(name for name in dict.fromkeys([*columns, *line]) if name != "seconds"), "seconds"]
+    files.write_whole(path, _encode([wider, *([one.get(name, "") for name in wider] for one in table)]).encode())
+
+
+def _drop_from(path: Path, epoch: int) -> None:
+    files.repair_tail(path)
+    with open(path, "a+b") as file:
+        cut = None
+        for offset, line in files.lines_backwards(file):
+            number = line.partition(b",")[0]
+            if not offset or (number.isdigit() and int(number) < epoch):
+                break
+            cut = offset
+        if cut is not None:
+            file.truncate(cut)
 
 
 def _no_totals() -> dict[str, Any]:
@@ -88,7 +110,7 @@ def _as_text(name: str) -> str:
     return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
 
 
-def _encode(lines: Iterable[Iterable[object]]) -> bytes:
+def _encode(lines: Iterable[Iterable[object]]) -> str:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(lines)
-    return text.getvalue().encode()
+    return text.getvalue()

@@ -2,14 +2,19 @@
 
 import contextlib
 import logging
+import os
 import re
 import shlex
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from harness.runtime import files
 
+VERBATIM = "--%"
+
+_BARE = re.compile(r"--?[A-Za-z][\w-]*|[\w./+][\w./:=+-]*", re.ASCII)
+_POWERSHELL_READS = re.compile(r'[$`"\u201c-\u201e]|\\$|^$')
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -35,8 +40,26 @@ def some(names: Iterable[str], most: int = 8) -> str:
 
 
 def command(*words: object) -> str:
-    """A harness command line that can be pasted into a shell."""
-    return "python -m harness " + shlex.join(str(word) for word in words)
+    """A harness command line that can be pasted into a shell: on Windows, into cmd and PowerShell alike."""
+    join = join_for_windows if os.name == "nt" else shlex.join
+    return "python -m harness " + join([str(word) for word in words])
+
+
+def join_for_windows(words: Sequence[str]) -> str:
+    """Double quotes mean the same to both shells, unless PowerShell would read something inside them.
+
+    Then the line starts with `--%`, after which PowerShell reads as cmd does. cmd passes it on, to be dropped.
+    """
+    if sum(word.count("%") for word in words) < 2 and not any(map(_POWERSHELL_READS.search, words)):
+        return " ".join(word if _BARE.fullmatch(word) else _quoted(word) for word in words)
+    # Nothing escapes a % in both. With quotes between each pair, no pair encloses the name of a variable.
+    spelled = (word if _BARE.fullmatch(word) else "%".join(map(_quoted, word.split("%"))) for word in words)
+    return " ".join([VERBATIM, *spelled])
+
+
+def _quoted(text: str) -> str:
+    """As the C runtime reads it: a quote is doubled, and so are the backslashes before any quote."""
+    return '"' + re.sub(r'(\\+)(?="|$)', r"\1\1", text).replace('"', '""') + '"'
 
 
 class _Terminal(logging.Handler):

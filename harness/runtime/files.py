@@ -4,21 +4,52 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
+
+from harness.runtime.errors import RunError
+
+T = TypeVar("T")
 
 MAX_DEPTH = 64
+RETRY_SECONDS = 5.0
 
 _STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?')
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+
+
+class FileInUse(RunError, PermissionError):
+    """Windows refuses to change a file, and goes on refusing."""
+
+
+def retrying(operation: Callable[[], T]) -> T:
+    """On Windows a virus scanner or an indexer that has opened a file can block a change to it for a moment."""
+    deadline = time.monotonic() + RETRY_SECONDS
+    while True:
+        try:
+            return operation()
+        except PermissionError as problem:
+            if os.name != "nt":
+                raise
+            if time.monotonic() > deadline:
+                raise FileInUse(
+                    f"Cannot change {problem.filename2 or problem.filename}: it is open in another program, "
+                    "or read-only. Close it there, or check its permissions."
+                ) from None
+        time.sleep(0.05)
+
+
+def replace(source: Path, target: Path) -> None:
+    retrying(lambda: os.replace(source, target))
 
 
 def sync(path: Path) -> None:
     """Make a file's content, or a folder's entries, durable."""
     if os.name == "nt" and path.is_dir():
         return
-    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    descriptor = retrying(lambda: os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY))
     try:
         os.fsync(descriptor)
     finally:
@@ -32,7 +63,7 @@ def replacing(path: Path) -> Iterator[Path]:
     try:
         yield partial
         sync(partial)
-        os.replace(partial, path)
+        replace(partial, path)
         sync(path.parent)
     finally:
         partial.unlink(missing_ok=True)
@@ -49,7 +80,7 @@ class Appender:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.problem: OSError | None = None
-        self._file = open(path, "ab", buffering=0)  # noqa: SIM115
+        self._file = retrying(lambda: open(path, "ab", buffering=0))  # noqa: SIM115
         self._waiting = bytearray()
 
     def write(self, data: bytes = b"") -> None:
@@ -89,7 +120,7 @@ def repair_tail(path: Path) -> bytes:
     """Cut off and return a last line that a kill left unfinished."""
     if not path.is_file():
         return b""
-    with open(path, "r+b") as file:
+    with retrying(lambda: open(path, "r+b")) as file:
         offset, line = next(lines_backwards(file), (0, b""))
         file.seek(offset + len(line))
         if torn := file.read():

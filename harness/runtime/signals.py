@@ -9,9 +9,11 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-STOP_SIGNALS = tuple(
-    getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)
-)
+if sys.platform == "win32":
+    from harness.runtime import windows
+
+_NAMES = ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGBREAK")
+STOP_SIGNALS = tuple(getattr(signal, name) for name in _NAMES if hasattr(signal, name))
 
 
 def name_of(number: int) -> str:
@@ -41,16 +43,17 @@ class StopSignals:
         self.seen: set[int] = set()
         self._impatient = impatient
         self._interrupts = 0
-        self._before: dict[int, Any] = {}
+        self._undo = contextlib.ExitStack()
 
     def __enter__(self) -> "StopSignals":
-        self._before = handle_all(self._handle)
+        for number, handler in handle_all(self._handle).items():
+            self._undo.callback(signal.signal, number, signal.SIG_DFL if handler is None else handler)
+        if sys.platform == "win32" and threading.current_thread() is threading.main_thread():
+            self._undo.enter_context(windows.taking_ctrl_c(lambda: self._handle(signal.SIGINT, None)))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for number, handler in self._before.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        self._before.clear()
+        self._undo.close()
 
     def _handle(self, number: int, frame: object) -> None:
         self.received = self.received or number
@@ -67,7 +70,9 @@ def stop_at_once() -> None:
         raise Stopped(number)
 
     handle_all(leave)
-    if hasattr(signal, "pthread_sigmask"):
+    if sys.platform == "win32":
+        windows.ignore_ctrl_c(False)
+    else:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
@@ -82,9 +87,16 @@ def handle_all(handler: Callable[[int, Any], object]) -> dict[int, Any]:
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
-    """Block the stop signals in this thread. A process started meanwhile is born with them blocked."""
-    if not hasattr(signal, "pthread_sigmask"):
-        yield
+    """Block the stop signals in this thread. A process started meanwhile is born with them blocked.
+
+    Windows can only ignore, and only Ctrl-C.
+    """
+    if sys.platform == "win32":
+        windows.ignore_ctrl_c(True)
+        try:
+            yield
+        finally:
+            windows.ignore_ctrl_c(False)
         return
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
