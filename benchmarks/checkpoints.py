@@ -19,7 +19,7 @@ from harness.models.resnet import resnet50
 from harness.run.attempt import Attempt
 from harness.run.folder import RunFolder
 from harness.run.options import RunOptions
-from harness.runtime import console, devices, files
+from harness.runtime import capabilities, console, devices, files
 
 from timing import interleaved, seconds, show
 
@@ -67,7 +67,7 @@ def saving(device, repeats):
         "torch.save": lambda: torch.save(state(), "state.pt") or (lambda: None),
         "dcp.async_save": lambda: dcp.async_save(state(), checkpoint_id="dcp").result,
     }
-    if devices.pins_memory(device):  # without pinned memory, DCP cannot reuse its buffers
+    if capabilities.pins_memory(device):  # without pinned memory, DCP cannot reuse its buffers
         savers["dcp.async_save, cached buffers"] = lambda: dcp.async_save(state(), storage_writer=cached).result
 
     def measure(start):

@@ -13,7 +13,7 @@ defaults:
 name: run               # runs go to <run.root>/<name>/
 seed: 0
 device: auto            # auto, cpu, cuda[:N], xpu[:N], mps
-precision: fp32         # fp32, bf16, fp16
+precision: fp32         # fp32, bf16, fp16, or auto: the device's fastest
 ipex: false             # apply Intel's ipex.optimize
 strategy: single        # under torchrun: ddp or fsdp
 

@@ -12,7 +12,7 @@ import torch
 
 from harness.checkpoint import manifest, reader, shards, store, tree
 from harness.checkpoint.manifest import Manifest
-from harness.runtime import console, devices
+from harness.runtime import capabilities, console, devices
 from harness.runtime.errors import RunError
 from harness.runtime.ranks import Ranks
 
@@ -45,8 +45,10 @@ class Writer:
         The one before must be done, since they share the buffers.
         """
         copies, unsorted = self._copy(tensors)
+        device = next((one.device for one in tensors.values() if not one.is_cpu), devices.CPU)
 
         def work() -> tuple[Manifest, float]:
+            devices.select(device)  # a new thread starts on GPU 0, and would make a context there
             began = time.perf_counter()
             for buffer in unsorted:
                 _put_channels_first(buffer)
@@ -68,7 +70,7 @@ class Writer:
         copies, unsorted, busy = {}, [], set()
         for name, tensor in tensors.items():
             source, buffer = shards.local(tensor), self._buffers.get(name)
-            pinned = devices.pins_memory(source.device)
+            pinned = capabilities.pins_memory(source.device)
             if buffer is None or buffer.shape != source.shape or buffer.dtype != source.dtype:
                 buffer = self._buffers[name] = torch.empty(source.shape, dtype=source.dtype, pin_memory=pinned)
             if not source.is_contiguous() and source.is_contiguous(memory_format=torch.channels_last):

@@ -3,6 +3,7 @@
 import argparse
 import importlib.metadata
 import platform
+from collections.abc import Iterator
 
 from harness import __version__
 from harness.cli import heavy_imports
@@ -24,7 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
     console.say(", ".join(f"{name} {_version(name)}" for name in _PACKAGES))
     console.say("Sweep plugins: " + ", ".join(f"{name} {_version(name)}" for name in _PLUGINS))
     console.say(f"\ndevice=auto chooses {devices.resolve('auto')}.")
-    for line in devices.survey():
+    for line in _survey():
         console.say(line)
     return 0
 
@@ -34,3 +35,23 @@ def _version(name: str) -> str:
         return importlib.metadata.version(name)
     except importlib.metadata.PackageNotFoundError:
         return "(not installed)"
+
+
+def _survey() -> Iterator[str]:
+    """For each kind of device, what is there or how to get it."""
+    import torch
+
+    from harness.runtime import devices, ipex
+
+    instructions = torch.backends.cpu.get_cpu_capability()
+    yield f"cpu: {devices.hardware(devices.CPU)}, {devices.cores()} cores, {instructions}"
+    for kind in dict.fromkeys([*devices.INSTALL, devices.resolve("auto").type]):
+        if reason := devices.why_absent(kind):
+            yield f"{kind}: not available: {reason}.\n  {devices.INSTALL[kind]}"
+        elif kind != "cpu":
+            for index in range(torch.get_device_module(kind).device_count()):
+                yield f"{kind}:{index}: {devices.hardware(torch.device(kind, index))}"
+    reason = ipex.why_unusable(devices.CPU)
+    yield f"\nipex: {reason.splitlines()[0] if reason else f'{ipex.version()} is ready.'}"
+    yield "  Intel has retired IPEX, and device=xpu needs only PyTorch. For ipex=true all the same:"
+    yield f"  On cpu: {ipex.INSTALL_CPU}\n  On xpu: {ipex.INSTALL_XPU}"

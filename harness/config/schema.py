@@ -107,7 +107,7 @@ class Config(Section):
     name: str = setting(OPERATIONS)  # of the folder that holds this experiment's runs
     seed: Whole = setting()  # of the initial weights, the data order and all other randomness
     device: str = setting(NUMERICS)  # auto, or a torch device
-    precision: Literal["fp32", "bf16", "fp16"] = setting(NUMERICS)  # of the forward pass
+    precision: Literal["fp32", "bf16", "fp16", "auto"] = setting(NUMERICS)  # of the forward pass
     ipex: bool = setting(NUMERICS)  # apply Intel's ipex.optimize
     strategy: Literal["single", "ddp", "fsdp"] = setting(NUMERICS)  # how ranks share the work
     resume: Any = setting(OPERATIONS)  # false, true, auto, or a run's folder

@@ -1,46 +1,69 @@
 """Fetching a file: verified, whole or not at all, and once however many jobs want it."""
 
-import hashlib
-import http.client
+import functools
+import logging
+import os
+import shutil
 import time
-import urllib.request
 from pathlib import Path
 
 import filelock
+import pooch
+import requests
 
-from harness.runtime import console, files
+from harness.runtime import console
 from harness.runtime.errors import InputError
+
+PAUSES = (0.0, 1.0, 4.0)  # seconds before the next try, after tries in a row that brought nothing new
+REPORT_SECONDS = 5.0
 
 
 def fetch(url: str, target: Path, md5: str) -> None:
+    staging = target.with_name(f".{target.name}.download")
+    pooch.get_logger().setLevel(logging.WARNING)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(target.with_name(f".{target.name}.lock")):
-            if target.is_file():
-                return
-            for leftover in target.parent.glob(f".{target.name}.*.partial"):
-                leftover.unlink()
-            console.say(f"Downloading {url} to {target}")
-            with files.replacing(target) as partial:
-                if (found := _copy(url, partial)) != md5:
-                    raise ValueError(f"what arrived has the MD5 {found}, not {md5}")
-    except (OSError, ValueError, http.client.HTTPException) as problem:
+            if not target.is_file():
+                console.say(f"Downloading {url} to {target}")
+                downloader = functools.partial(_download, staging / "partial")
+                os.replace(pooch.retrieve(url, f"md5:{md5}", target.name, staging, downloader), target)
+                shutil.rmtree(staging)
+    except (OSError, ValueError) as problem:
         raise InputError(
             f"Could not download {url}: {problem}\n"
-            f"Fetch it yourself and put it at {target.absolute()}, or point data.root at a copy that you have."
+            f"Run the command again, fetch it yourself and put it at {target.absolute()}, "
+            "or point data.root at a copy that you have."
         ) from None
 
 
-def _copy(url: str, path: Path) -> str:
-    md5, said = hashlib.md5(usedforsecurity=False), time.monotonic()
-    with urllib.request.urlopen(url, timeout=60) as response, open(path, "wb") as file:
-        total = int(response.headers.get("Content-Length") or 0)
-        while block := response.read(1 << 18):
-            file.write(block)
-            md5.update(block)
-            if time.monotonic() - said > 5:
-                console.say(f"  {file.tell() >> 20} of {total >> 20 or '?'} MiB")
-                said = time.monotonic()
-        if file.tell() < total:
-            raise ValueError(f"the connection closed after {file.tell():,} of {total:,} bytes")
-    return md5.hexdigest()
+def _download(partial: Path, url: str, output: str, _: object) -> None:
+    """pooch's own downloader starts again from the first byte. This goes on, even after a kill."""
+    partial.touch()
+    pauses, most = iter(PAUSES), partial.stat().st_size
+    while True:
+        try:
+            _continue(url, partial)
+            break
+        except (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError):
+            if (size := partial.stat().st_size) > most:
+                pauses, most = iter(PAUSES), size
+            if (pause := next(pauses, None)) is None:
+                raise ConnectionError(f"the connection failed again and again, after {size:,} bytes") from None
+            time.sleep(pause)
+    os.replace(partial, output)
+
+
+def _continue(url: str, partial: Path) -> None:
+    headers = {"Range": f"bytes={partial.stat().st_size}-", "Accept-Encoding": "identity"}
+    with requests.get(url, headers=headers, stream=True, timeout=60) as response:
+        if response.status_code == requests.codes.range_not_satisfiable:  # it is all there
+            return
+        response.raise_for_status()
+        with open(partial, "ab" if response.status_code == requests.codes.partial_content else "wb") as file:
+            total, said = file.tell() + int(response.headers.get("Content-Length", 0)), time.monotonic()
+            for block in response.iter_content(1 << 16):
+                file.write(block)
+                if time.monotonic() - said > REPORT_SECONDS:
+                    console.say(f"  {file.tell() >> 20} of {total >> 20 or '?'} MiB")
+                    said = time.monotonic()

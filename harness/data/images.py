@@ -77,6 +77,9 @@ class Images:
 
     def _finish(self, pixels: torch.Tensor) -> torch.Tensor:
         images = pixels.float().sub_(self._mean).div_(self._std).permute(0, 3, 1, 2)
-        if (size := self._options.size) != self._side:
-            images = F.interpolate(images, (size, size), mode="bilinear", antialias=size < self._side)
+        if (size := self._options.size) < self._side:
+            images = F.interpolate(images, (size, size), mode="bilinear", antialias=True)
+        elif size > self._side:
+            # For a deterministic gradient, which is not needed here, `interpolate` would take 36 operators on a GPU.
+            images = torch.ops.aten.upsample_bilinear2d(images, [size, size], False, None)
         return images if self.channels_last else images.contiguous()

@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
-from harness.runtime import devices, seeding, signals
+from harness.runtime import capabilities, devices, seeding, signals
 from harness.runtime.errors import InputError
 
 
@@ -81,7 +81,7 @@ class DatasetSource:
                 sampler=self._requests,
                 num_workers=workers,
                 collate_fn=_unchanged,
-                pin_memory=device is not None and devices.pins_memory(device),
+                pin_memory=device is not None and capabilities.pins_memory(device),
                 worker_init_fn=_start_worker,
                 persistent_workers=True,
                 generator=torch.Generator(),  # or starting the workers would draw from the global one
@@ -106,7 +106,7 @@ class DatasetSource:
 
     def _move(self, batch: Any) -> Any:
         assert self._device is not None
-        device, ahead = self._device, devices.pins_memory(self._device)
+        device, ahead = self._device, capabilities.pins_memory(self._device)
 
         def move(value: Any) -> Any:
             if isinstance(value, torch.Tensor):

@@ -13,7 +13,7 @@ from harness.config.compose import named_run
 from harness.config.schema import Config
 from harness.config.settings import differences, settings_of, with_defaults
 from harness.config.validate import validate
-from harness.launch import find, process, supervisor
+from harness.launch import find, process, remedies, supervisor
 from harness.run.ending import FINISHED, Ending
 from harness.run.folder import RunFolder
 from harness.runtime import console
@@ -117,6 +117,6 @@ def unsupervised(config: Config) -> None:
 def crash_shown(ending: Ending, folder: RunFolder) -> Ending:
     if ending.state == "crashed":
         how = folder.resume_command()
-        remedy = supervisor.OUT_OF_MEMORY if ending.fault == "out of memory" else f"To continue: {how}"
+        remedy = remedies.FOR_FAULT.get(ending.fault, f"To continue: {how}")
         console.error(f"The attempt crashed ({ending.cause}). {remedy}")
     return ending

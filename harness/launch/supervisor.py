@@ -11,21 +11,17 @@ from collections.abc import Callable
 
 from harness.checkpoint import store
 from harness.config.schema import Config
-from harness.launch import process
+from harness.launch import process, remedies
 from harness.run import history
 from harness.run.ending import Ending, stopped_by
 from harness.run.folder import RunFolder
 from harness.runtime import console, signals
 from harness.runtime.heartbeat import Heartbeat
+from harness.training import trial
 
 FIRST_PAUSE_SECONDS = 0.5
 LONGEST_PAUSE_SECONDS = 60.0
 LOSSES_BEFORE_FALLBACK = 2
-
-OUT_OF_MEMORY = (
-    "Lower data.batch_size in a new run, or resume with a remedy: recovery.max_micro_batches=8 splits each "
-    "batch as far as needed, and recovery.fallback_device=cpu moves the run."
-)
 
 
 class Supervisor:
@@ -45,6 +41,7 @@ class Supervisor:
         self._impatient = False
         self._fruitless = 0  # attempts in a row that made no new checkpoint
         self._losses = 0  # of the device, among those
+        self._shortages = 0  # of its resources, among those
 
     def _quit(self) -> None:
         self._impatient = True
@@ -71,7 +68,7 @@ class Supervisor:
                         return ending
                     self._tell(ending, self._child.stacks)
                     if set(store.steps(self._folder.checkpoints)) - before - {self._first_step()}:
-                        self._fruitless = self._losses = 0
+                        self._fruitless = self._losses = self._shortages = 0
                     else:
                         self._fruitless += 1
                     if self._stop() or not self._prepare_restart(ending):
@@ -101,10 +98,13 @@ class Supervisor:
 
     def _prepare_restart(self, ending: Ending) -> bool:
         recovery = self._config.recovery
-        if ending.fault == "out of memory":
-            if not (remedied := self._split_further() or self._fall_back()):
-                console.error(f"{self._heartbeat.device.decode()} is out of memory. {OUT_OF_MEMORY}")
-            return remedied
+        self._shortages += ending.fault == "out of resources"  # the first may pass
+        if ending.fault == "out of memory" or self._shortages > (recovery.max_restarts > 0):
+            return self._split_further() or self._fall_back() or self._give_up_on_memory()
+        if ending.fault == "no kernel":
+            if not (moved := self._fall_back()):
+                console.error(remedies.FOR_FAULT[ending.fault])
+            return moved
         # A lost device often takes the process with it, before any exception.
         self._losses += ending.fault is not None or self._heartbeat.device not in (b"", b"cpu")
         spent = self._fruitless > recovery.max_restarts or not recovery.max_restarts
@@ -125,6 +125,14 @@ class Supervisor:
         while time.monotonic() < until and not self._stop():
             time.sleep(process.POLL_SECONDS)
         return True
+
+    def _give_up_on_memory(self) -> bool:
+        last, remedy = next(reversed(self._folder.history()), None), remedies.FOR_FAULT["out of memory"]
+        device = self._heartbeat.device.decode()
+        if not (self._heartbeat.begun and last) or self._heartbeat.step < last.start_step + trial.STEPS:
+            remedy = remedies.command_that_fits(self._config, self._folder, self._heartbeat, self._stop)
+        console.error(f"{device} is out of memory. {remedy}")
+        return False
 
     def _split_further(self) -> bool:
         config, before = self._config, self._config.trainer.micro_batches
@@ -149,4 +157,4 @@ class Supervisor:
 
     def _change(self, **settings: object) -> None:
         self._config = dataclasses.replace(self._config, **settings)  # type: ignore[arg-type]
-        self._fruitless = self._losses = 0
+        self._fruitless = self._losses = self._shortages = 0

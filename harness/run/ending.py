@@ -4,7 +4,7 @@ import bdb
 import signal
 from dataclasses import dataclass
 
-from harness.runtime import devices, signals
+from harness.runtime import faults, devices, signals
 from harness.runtime.errors import HarnessError
 
 
@@ -17,7 +17,7 @@ class Ending:
     state: str  # finished, stopped, failed or crashed
     cause: str
     status: int  # the command's exit status
-    fault: str | None = None  # out of memory, or device lost
+    fault: faults.Fault | None = None
 
 
 FINISHED = Ending("finished", "finished", 0)
@@ -41,7 +41,7 @@ def ending_of(error: BaseException | None) -> Ending:
     text = next(iter(str(error).strip().splitlines()), "")[:300]
     if isinstance(error, HarnessError):
         return Ending("failed", text, error.status)
-    if fault := devices.fault(error):
+    if fault := faults.fault_of(error):
         return Ending("crashed", f"{fault}: {text}", 1, fault)
     if isinstance(error, RuntimeError) and "DataLoader worker (pid" in text:
         return Ending("crashed", text, 1)

@@ -23,14 +23,20 @@ _PACKAGE = Path(__file__).parents[1]
 def numerics(device: torch.device) -> dict[str, Any]:
     return {
         "device": device.type,
-        **({} if device == devices.CPU else {"hardware": devices.hardware(device)}),
-        "trainer.threads": torch.get_num_threads(),
+        **({"trainer.threads": torch.get_num_threads()} if device == devices.CPU else _of_accelerator(device)),
         "trainer.deterministic": torch.are_deterministic_algorithms_enabled(),
         "torch": str(torch.__version__),
         "instruction set": torch.backends.cpu.get_cpu_capability(),
         "source of harness": own_source(),
         **{f"source of {name}": _hash(paths) for name, paths in _users_modules().items()},
     }
+
+
+def _of_accelerator(device: torch.device) -> dict[str, Any]:
+    found = {"hardware": devices.hardware(device), "driver": devices.driver(device)}
+    if device.type == "cuda":
+        found.update({"cuDNN": torch.backends.cudnn.version(), **devices.tf32()})
+    return {key: value for key, value in found.items() if value is not None}
 
 
 def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:

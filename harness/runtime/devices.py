@@ -1,20 +1,19 @@
-"""Everything that depends on which device, or which build of PyTorch, is in use."""
+"""Finding a device, and what each kind of device spells in its own way."""
 
 import contextlib
 import ctypes
-import importlib.metadata
 import os
 import platform
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
+from harness.runtime import builds
 from harness.runtime.errors import InputError
 
 CPU = torch.device("cpu")
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 INSTALL = {
     "cuda": "Install NVIDIA's driver (nvidia-smi must list the GPU), then a CUDA build of PyTorch: "
     "https://pytorch.org/get-started/locally/",
@@ -22,29 +21,6 @@ INSTALL = {
     "https://docs.pytorch.org/docs/stable/notes/get_start_xpu.html",
     "mps": "It needs a Mac with Apple silicon, and the macOS arm64 build of PyTorch.",
 }
-IPEX_CPU = 'In a separate environment, from a clone of harness: pip install ".[ipex]"'
-IPEX_XPU = (
-    "Install Intel's GPU driver, torch 2.8 from PyTorch's xpu wheel index, then intel-extension-for-pytorch "
-    "2.8.10+xpu from Intel's index: https://pytorch-extension.intel.com/installation"
-)
-_OUT_OF_MEMORY = (
-    "CUBLAS_STATUS_ALLOC_FAILED",
-    "UR_RESULT_ERROR_OUT_OF_RESOURCES",
-    "UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY",
-    "DefaultCPUAllocator: can't allocate memory",
-    "out of memory",
-)
-_LOST = (
-    "UR_RESULT_ERROR_DEVICE_LOST",
-    "Native API failed",
-    "CL_DEVICE_NOT_FOUND",
-    "unspecified launch failure",
-    "uncorrectable ECC",
-)
-
-
-class DeviceGone(RuntimeError):
-    """A device that an earlier attempt had is no longer there."""
 
 
 def resolve(name: str, index: int | None = None) -> torch.device:
@@ -103,33 +79,23 @@ def hardware(device: torch.device) -> str:
     return platform.processor() or platform.machine()
 
 
-def check_precision(device: torch.device, precision: str) -> None:
-    if precision == "fp32":
-        return
-    if not torch.amp.is_autocast_available(device.type):
-        raise InputError(f"{device} has no mixed precision. Use precision=fp32.")
-    if precision == "fp16" and device.type == "xpu" and not torch.xpu.get_device_properties(device).has_fp64:
-        raise InputError(f"fp16 loss scaling needs fp64, which {hardware(device)} lacks. Use precision=bf16.")
-    if precision == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
-        raise InputError(f"{hardware(device)} has no bf16. Use precision=fp16.")
+def properties(device: torch.device) -> Any:
+    ask = getattr(torch.get_device_module(device), "get_device_properties", None)
+    return ask(device) if ask else None
 
 
-def autocast(device: torch.device, precision: str) -> contextlib.AbstractContextManager[Any]:
-    if precision == "fp32":
-        return contextlib.nullcontext()
-    return torch.autocast(device.type, DTYPES[precision])
+def driver(device: torch.device) -> str | None:
+    if device.type == "cuda":  # PyTorch does not say
+        return next((gpu.driver for gpu in builds.nvidia_gpus()), None)
+    return getattr(properties(device), "driver_version", None)
 
 
-def has_fused_optimizers(device: torch.device) -> bool:
-    return device.type in ("cpu", "cuda", "xpu", "mps")
-
-
-def likes_channels_last(device: torch.device) -> bool:
-    return device.type != "mps"
-
-
-def pins_memory(device: torch.device) -> bool:
-    return device.type in ("cuda", "xpu")
+def tf32() -> dict[str, Any]:
+    """Where CUDA rounds fp32 inputs to ten bits. PyTorch's default is to do so in convolutions only."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    if not hasattr(cudnn, "conv"):  # before torch 2.9. Later ones raise if both kinds of switch are used
+        return {"TF32 convolutions": cudnn.allow_tf32, "TF32 matmul": matmul.allow_tf32}
+    return {"TF32 convolutions": cudnn.conv.fp32_precision == "tf32", "TF32 matmul": matmul.fp32_precision == "tf32"}
 
 
 def backend(device: torch.device) -> str:
@@ -204,61 +170,3 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(m_mmap_max, 0)
         mallopt(m_trim_threshold, -1)
-
-
-def fault(error: BaseException) -> Literal["out of memory", "device lost"] | None:
-    """Whether an exception is the device's doing rather than the program's."""
-    text = str(error) if isinstance(error, RuntimeError) else ""
-    if isinstance(error, torch.OutOfMemoryError) or any(sign in text for sign in _OUT_OF_MEMORY):
-        return "out of memory"
-    if "device-side assert" in text:  # an index out of range: the program's fault, and it would recur
-        return None
-    if isinstance(error, torch.AcceleratorError | DeviceGone) or any(sign in text for sign in _LOST):
-        return "device lost"
-    return None
-
-
-def ipex_version() -> str | None:
-    try:
-        return importlib.metadata.version("intel-extension-for-pytorch")
-    except importlib.metadata.PackageNotFoundError:
-        return None
-
-
-def why_no_ipex(device: torch.device) -> str | None:
-    """Judged from metadata alone: on the wrong torch, importing IPEX ends the process."""
-    if device.type not in ("cpu", "xpu"):
-        return f"IPEX works on cpu and xpu, not on {device}."
-    steps = IPEX_XPU if device.type == "xpu" else IPEX_CPU
-    if (version := ipex_version()) is None:
-        return f"intel-extension-for-pytorch is not installed.\n{steps}"
-    if (wanted := version.split(".")[:2]) != torch.__version__.split(".")[:2]:
-        return f"IPEX {version} needs torch {'.'.join(wanted)}, and this is {torch.__version__}.\n{steps}"
-    if device.type == "xpu" and "xpu" not in version:
-        return f"IPEX {version} is the CPU build.\n{steps}"
-    return None
-
-
-def ipex_optimize(module: torch.nn.Module, optimizer: torch.optim.Optimizer, precision: str) -> torch.optim.Optimizer:
-    """Rework the module in place, and return the optimizer that now trains it."""
-    import intel_extension_for_pytorch as ipex
-
-    # Weights stay fp32, as everywhere. Packed for fp32 and then run in bf16, they would corrupt the heap.
-    packing = {} if precision == "fp32" else {"weights_prepack": False}
-    return ipex.optimize(module, optimizer=optimizer, inplace=True, **packing)[1]
-
-
-def survey() -> Iterator[str]:
-    """For each kind of device, what is there or how to get it."""
-    instructions = torch.backends.cpu.get_cpu_capability()
-    yield f"cpu: {hardware(CPU)}, {cores()} cores, {instructions}"
-    for kind in dict.fromkeys([*INSTALL, resolve("auto").type]):
-        if reason := why_absent(kind):
-            yield f"{kind}: not available: {reason}.\n  {INSTALL[kind]}"
-        elif kind != "cpu":
-            for index in range(torch.get_device_module(kind).device_count()):
-                yield f"{kind}:{index}: {hardware(torch.device(kind, index))}"
-    reason = why_no_ipex(CPU)
-    yield f"\nipex: {reason.splitlines()[0] if reason else f'{ipex_version()} is ready.'}"
-    yield "  Intel has retired IPEX, and device=xpu needs only PyTorch. For ipex=true all the same:"
-    yield f"  On cpu: {IPEX_CPU}\n  On xpu: {IPEX_XPU}"

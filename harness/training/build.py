@@ -12,21 +12,21 @@ from torch.optim import Optimizer
 from harness.config.schema import Config
 from harness.config.settings import kind_of, options_of
 from harness.models import mlp, resnet
-from harness.runtime import console, devices
+from harness.runtime import capabilities, console, devices
 from harness.runtime.errors import InputError
 from harness.runtime.seeding import Seeder
 from harness.training import dry_run, targets, tasks
 from harness.training.splits import Splits
 
-_OPTIMIZERS = {"sgd": "torch.optim.SGD", "adam": "torch.optim.Adam", "adamw": "torch.optim.AdamW"}
+_OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 _METHODS = {"loss": ("model", "batch", "objective"), "evaluate": ("model", "batch")}
 
 
-def model(config: Config, data: Splits) -> nn.Module:
+def model(config: Config, data: Splits, device: torch.device) -> nn.Module:
     """The same initial weights each time, and on every rank."""
     kind, options = kind_of(config.model), options_of(config.model)
     if kind == "custom":
-        Seeder(config.seed, "model").reseed()
+        Seeder(config.seed, "model", devices=devices.seeders([device])).reseed()  # it may build on the device
         built = targets.build("model", options, config.data["root"])
         if not isinstance(built, nn.Module):
             raise InputError(f"model._target_ gave a {type(built).__name__}. It must give an nn.Module.")
@@ -50,7 +50,7 @@ def model(config: Config, data: Splits) -> nn.Module:
 def task(config: Config, data: Splits, device: torch.device) -> tasks.Task:
     kind, options = kind_of(config.task), options_of(config.task)
     if kind == "custom":
-        Seeder(config.seed, "task").reseed()
+        Seeder(config.seed, "task", devices=devices.seeders([device])).reseed()
         built = targets.build("task", options, config.data["root"])
         for method in ["loss", *(["evaluate"] if len(data.named) > 1 else [])]:
             if not callable(getattr(built, method, None)):
@@ -86,7 +86,7 @@ def place(task_module: tasks.TaskModule, config: Config, data: Splits, device: t
         model.to(device)
         try_out()
     convolves = any(isinstance(module, nn.Conv2d) for module in model.modules())
-    if not (convolves and config.trainer.channels_last and devices.likes_channels_last(device)):
+    if not (convolves and config.trainer.channels_last and capabilities.likes_channels_last(device)):
         return
     if config.strategy == "fsdp":
         console.say("FSDP shards only contiguous weights, so trainer.channels_last is off.")
@@ -119,11 +119,11 @@ def optimizer(config: Config, module: nn.Module, device: torch.device) -> Optimi
         if callable(target) and next(iter(inspect.signature(target).parameters), "") == "model":
             trained = module  # a function of the user's that makes its own parameter groups
     else:
-        options["_target_"] = _OPTIMIZERS[kind]
+        options["_target_"] = f"torch.optim.{_OPTIMIZERS[kind].__name__}"
         dense = not any(getattr(one, "sparse", False) is True for one in module.modules())
         real = all(parameter.is_floating_point() for parameter in trained)
         plain = not config.ipex and config.strategy != "fsdp" and not options.get("dampening")
-        if dense and real and plain and devices.has_fused_optimizers(device):
+        if dense and real and plain and capabilities.can_fuse(_OPTIMIZERS[kind], device, config.precision):
             options["fused"] = True
     try:
         built = targets.build("optimizer", options, config.data["root"], trained)

@@ -20,6 +20,7 @@ from harness.training.weights import load_weights
 def score_checkpoint(config: Config, source: Path | tuple[Path, Manifest]) -> dict[str, float]:
     config = dataclasses.replace(config, strategy="single", ipex=False)
     device = preflight.device_for(config, Ranks(), Heartbeat())
+    config = preflight.with_precision(config, device)
     if isinstance(source, Path):
         weights, found = {"": foreign.read(source).weights}, None
     else:
@@ -29,7 +30,7 @@ def score_checkpoint(config: Config, source: Path | tuple[Path, Manifest]) -> di
     scores = {}
     with devices.numerics(config.trainer.deterministic, config.trainer.threads or torch.get_num_threads()):
         data = splits.load(config, device)
-        task, model = build.task(config, data, device), build.model(config, data)
+        task, model = build.task(config, data, device), build.model(config, data, device)
         if not hasattr(task, "evaluate"):
             raise InputError("The task has no evaluate method, so there is nothing to score. Give it one.")
         build.place(task_module := tasks.TaskModule(model, task), config, data, device)

@@ -8,13 +8,14 @@ from torch import nn
 
 from harness.config.schema import Config
 from harness.data.order import Batching
-from harness.runtime import devices
+from harness.runtime import capabilities, devices
 from harness.runtime.errors import InputError
 from harness.runtime.heartbeat import Heartbeat
 from harness.runtime.ranks import Ranks
 from harness.runtime.seeding import Seeder
 from harness.training import dry_run, step
 from harness.training.splits import Split
+from harness.training.tasks import Padded
 
 
 def score(
@@ -22,22 +23,30 @@ def score(
 ) -> dict[str, float]:
     stream = Seeder(config.seed, "evaluation", ranks.rank, devices=devices.seeders([device]))
     spans = Batching(len(split), config.data["batch_size"]).spans()
-    found: dict[str, list[torch.Tensor]] = defaultdict(list)
+    found: dict[str, list[Any]] = defaultdict(list)
+    ranks.broadcast(task_module.buffers())
     with heartbeat.patient(), dry_run.traceless(task_module):
         for number, batch in enumerate(step.micro_batches(split, config, ranks, np.arange(len(split)), spans, None)):
             stream.reseed(number)
             for inputs, weight in batch:
-                with devices.autocast(device, config.precision):
+                with capabilities.autocast(device, config.precision):
                     values = task_module(inputs, scoring=True)
                 for key, value in values.items() if weight else ():
-                    found[key].append(_per_sample(key, value))
+                    found[key].append(value if isinstance(value, Padded) else _per_sample(key, value))
             heartbeat.beat()
-    mine = {key: torch.cat(parts).cpu().double() for key, parts in found.items()}
+    mine = {key: _on_host(parts).double() for key, parts in found.items()}
     sums = ranks.gather({key: (float(values.numpy().sum()), len(values)) for key, values in mine.items()})
     return {
         key: sum(one[key][0] for one in sums if key in one) / max(1, sum(one[key][1] for one in sums if key in one))
         for key in sums[0]
     }
+
+
+def _on_host(parts: list[Any]) -> torch.Tensor:
+    if not isinstance(parts[0], Padded):
+        return torch.cat(parts).cpu()
+    values, counted = (torch.cat([one.flatten() for one in half]).cpu() for half in zip(*parts, strict=True))
+    return values[counted]
 
 
 def _per_sample(key: str, value: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """What the trainer settles before it touches a run: the device, the threads, the data and the length."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from harness.metrics.best import monitored
 from harness.run.attempt import Attempt
 from harness.run.folder import RunFolder
 from harness.run.options import RunOptions
-from harness.runtime import console, devices
+from harness.runtime import capabilities, faults, ipex, console, devices
 from harness.runtime.errors import InputError
 from harness.runtime.heartbeat import Heartbeat
 from harness.runtime.ranks import Ranks
@@ -26,12 +27,11 @@ def device_for(config: Config, ranks: Ranks, heartbeat: Heartbeat) -> torch.devi
         device = devices.resolve(heartbeat.device.decode() or config.device, ranks.local_rank)
     except InputError:
         if heartbeat.device:
-            raise devices.DeviceGone(f"{heartbeat.device.decode()} is no longer there") from None
+            raise faults.DeviceGone(f"{heartbeat.device.decode()} is no longer there") from None
         raise
     heartbeat.device = str(device).encode()
     devices.select(device)
-    devices.check_precision(device, config.precision)
-    if config.ipex and (reason := devices.why_no_ipex(device)):
+    if config.ipex and (reason := ipex.why_unusable(device)):
         raise InputError(f"ipex=true cannot work: {reason}\nTo go on without it, add ipex=false.")
     if config.recovery.fallback_device:
         try:
@@ -39,6 +39,15 @@ def device_for(config: Config, ranks: Ranks, heartbeat: Heartbeat) -> torch.devi
         except InputError as problem:
             raise InputError(f"Correct recovery.fallback_device: {str(problem).splitlines()[0]}") from None
     return device
+
+
+def with_precision(config: Config, device: torch.device) -> Config:
+    """The config with the precision that this attempt trains in."""
+    chosen: Any = capabilities.choose_precision(device, config.precision)
+    if config.precision == "auto":
+        chosen = "fp32" if config.ipex and chosen == "fp16" else chosen  # IPEX has no loss scaling
+        console.say(f"precision=auto chooses {chosen}.")
+    return dataclasses.replace(config, precision=chosen)
 
 
 def threads_for(config: Config, folder: RunFolder, ranks: Ranks) -> int:
@@ -50,8 +59,8 @@ def threads_for(config: Config, folder: RunFolder, ranks: Ranks) -> int:
     return config.trainer.threads or kept or torch.get_num_threads()
 
 
-def options(config: Config, folder: RunFolder, heartbeat: Heartbeat, ranks: Ranks) -> RunOptions:
-    numerics: dict[str, Any] = {key: getattr(config, key) for key in ("precision", "ipex", "strategy")}
+def options(config: Config, precision: str, folder: RunFolder, heartbeat: Heartbeat, ranks: Ranks) -> RunOptions:
+    numerics: dict[str, Any] = {"precision": precision, "ipex": config.ipex, "strategy": config.strategy}
     numerics["ranks"] = ranks.size
     for key in ("micro_batches", "channels_last", "compile"):
         numerics[f"trainer.{key}"] = getattr(config.trainer, key)

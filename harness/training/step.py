@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,8 +15,9 @@ from torch.optim import Optimizer
 
 from harness.checkpoint import optimizers, shards
 from harness.config.schema import Config
+from harness.config.settings import kind_of
 from harness.data import order
-from harness.runtime import devices
+from harness.runtime import capabilities, devices
 from harness.runtime.errors import InputError
 from harness.runtime.ranks import Ranks
 from harness.training.splits import Split
@@ -66,8 +68,12 @@ class TrainStep:
     ) -> None:
         self._forward, self._modules, self._objectives, self._scaler = forward, modules, objectives, scaler
         self._config, self._ranks = config, ranks
-        self._autocast = devices.autocast(device, config.precision)
+        self._autocast = capabilities.autocast(device, config.precision)
         self._parameters = [parameter for module in modules for parameter in module.parameters()]
+        # A checkpoint holds one set of buffers, so no rank may train on others. The built-in models only write to
+        # theirs while they train, and DDP saves those of rank 0.
+        built_in = "custom" not in (kind_of(config.model), kind_of(config.task))
+        self._shares_buffers = ranks.size > 1 and not (built_in and config.strategy == "ddp")
         if (scaler or ranks.size > 1) and any(one.needs_closure for one in objectives):
             raise InputError("This optimizer reruns the model, which needs one process and no fp16.")
 
@@ -81,7 +87,7 @@ class TrainStep:
             logged[f"{objective.prefix}lr"] = rate
         if self._scaler:
             self._scaler.update()
-        if self._ranks.size > 1:  # a checkpoint holds one set of running statistics
+        if self._shares_buffers:
             self._ranks.broadcast(buffer for module in self._modules for buffer in module.buffers())
         if (first := self._objectives[0]).name is not None:
             total = sum(logged[f"{one.prefix}loss"] for one in self._objectives)
@@ -137,5 +143,9 @@ def average(ema: nn.Module, model: nn.Module, decay: float) -> None:
     names, averaged = zip(*ema.named_parameters(), strict=True)
     targets = [shards.local(live[name]) for name in names]
     torch._foreach_lerp_([shards.local(one) for one in averaged], targets, 1 - decay)
-    if buffers := {name: buffer for name, buffer in ema.named_buffers() if name in live}:
-        torch._foreach_copy_(list(buffers.values()), [live[name] for name in buffers])
+    by_dtype = defaultdict(list)  # a list of mixed dtypes is copied one tensor at a time
+    for name, buffer in ema.named_buffers():
+        if name in live:
+            by_dtype[buffer.dtype].append((buffer, live[name]))
+    for pairs in by_dtype.values():
+        torch._foreach_copy_(*map(list, zip(*pairs, strict=True)))

@@ -1,7 +1,7 @@
 """What to compute. A task gives losses and scores, and the trainer does everything else."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +22,13 @@ class Task(Protocol):
         """Named values with one entry for each sample."""
 
 
+class Padded(NamedTuple):
+    """Values of which only some count. Picking those out makes the host wait for the device, so it is done last."""
+
+    values: Tensor
+    counted: Tensor
+
+
 class Classify:
     def __init__(self, label_smoothing: float = 0.0) -> None:
         self._smoothing = label_smoothing
@@ -30,11 +37,14 @@ class Classify:
         return {"loss": F.cross_entropy(*_logits_and_labels(model, batch), label_smoothing=self._smoothing)}
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        return {key: values[counted] for key, (values, counted) in self._padded(model, batch).items()}
+
+    def _padded(self, model: nn.Module, batch: Any) -> dict[str, Padded]:
         logits, labels = _logits_and_labels(model, batch)
         losses = F.cross_entropy(logits, labels, reduction="none")
         classes = labels.argmax(1) if labels.is_floating_point() else labels
         counted = classes != _PADDING
-        return {"loss": losses[counted], "accuracy": (logits.argmax(1) == classes)[counted]}
+        return {"loss": Padded(losses, counted), "accuracy": Padded(logits.argmax(1) == classes, counted)}
 
 
 class Regress:
@@ -106,7 +116,8 @@ class TaskModule(nn.Module):
         super().__init__()
         self.model = model
         self.objectives = _objectives(task, model)
-        self._loss, self._evaluate = task.loss, getattr(task, "evaluate", None)
+        self._loss = task.loss
+        self._evaluate: Any = task._padded if type(task) is Classify else getattr(task, "evaluate", None)
 
     def forward(self, batch: Any, objective: str | None = None, scoring: bool = False) -> dict[str, Tensor]:
         if scoring and self._evaluate:

@@ -13,7 +13,7 @@ from harness.metrics.progress import scores_text
 from harness.run.attempt import Attempt
 from harness.run.folder import RunFolder
 from harness.run.loop import Loop
-from harness.runtime import console, devices
+from harness.runtime import ipex, console, devices
 from harness.runtime.errors import InputError
 from harness.runtime.heartbeat import Heartbeat
 from harness.runtime.ranks import Ranks
@@ -32,10 +32,11 @@ def train(
 ) -> None:
     """Make one attempt at the run in a folder that is locked."""
     device = preflight.device_for(config, ranks, heartbeat)
+    asked, config = config, preflight.with_precision(config, device)
     devices.keep_freed_memory()
     with devices.numerics(config.trainer.deterministic, preflight.threads_for(config, folder, ranks)):
         with heartbeat.patient():
-            attempt = Attempt(preflight.options(config, folder, heartbeat, ranks))
+            attempt = Attempt(preflight.options(asked, config.precision, folder, heartbeat, ranks))
         attempt.stop_at = config.trainer.stop_at
         try:
             with heartbeat.patient():
@@ -71,7 +72,7 @@ class Trainer:
         attempt.begin(device, self.plan.total)
 
     def _model(self) -> tasks.TaskModule:
-        task_module = tasks.TaskModule(build.model(self.config, self.data), self.task)
+        task_module = tasks.TaskModule(build.model(self.config, self.data, self.device), self.task)
         build.place(task_module, self.config, self.data, self.device)
         if self.config.strategy == "fsdp":
             strategies.shard(task_module, self.device, self.ranks)
@@ -101,7 +102,7 @@ class Trainer:
             if not self.attempt.restored:
                 build.start_momentum(optimizer)
             if config.ipex:  # it may copy the optimizer, so the scheduler comes after it
-                optimizer = devices.ipex_optimize(module, optimizer, config.precision)
+                optimizer = ipex.optimize(module, optimizer, config.precision)
                 self.attempt.state.objects[f"optimizer{suffix}"] = optimizer
             if scheduler := schedules.build(config, optimizer, self.plan):
                 track(**{f"scheduler{suffix}": scheduler})

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils import backend_registration
 
-from harness.runtime import devices
+from harness.runtime import faults, devices
 
 from support import (
     TINY,
@@ -38,4 +38,4 @@ def test_an_out_of_tree_backend_is_found_by_its_entry_point():
     ],
 )
 def test_a_devices_faults_are_told_from_the_programs(error, fault):
-    assert devices.fault(error) == fault
+    assert faults.fault_of(error) == fault

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness.runtime import devices
+from harness.runtime import ipex, devices
 
 from support import (
     TINY,
@@ -20,10 +20,10 @@ from support import (
     tiny,
 )
 
-needs_ipex = pytest.mark.skipif(devices.why_no_ipex(devices.CPU) is not None, reason="run by `make test-ipex`")
+needs_ipex = pytest.mark.skipif(ipex.why_unusable(devices.CPU) is not None, reason="run by `make test-ipex`")
 
 
-@pytest.mark.skipif(devices.ipex_version() is not None, reason="IPEX is installed")
+@pytest.mark.skipif(ipex.version() is not None, reason="IPEX is installed")
 def test_missing_ipex_is_a_clear_error():
     assert "intel-extension-for-pytorch is not installed" in refused("train", "ipex=true")
 
@@ -57,7 +57,7 @@ def test_a_conv_net_under_ipex_resumes_bit_for_bit(recipe, straight):
 @needs_ipex
 def test_ipex_really_reworks_the_model():
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3))
-    devices.ipex_optimize(model, torch.optim.SGD(model.parameters(), 0.1), "fp32")
+    ipex.optimize(model, torch.optim.SGD(model.parameters(), 0.1), "fp32")
     assert type(model[0]).__module__.startswith("intel_extension_for_pytorch")
 
 
