@@ -2,9 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := -m pytest --numprocesses 2
 
-.PHONY: train test test-slow test-ipex lint
+.PHONY: train test test-slow test-device test-windows test-ipex lint
 
-train: .venv/installed
+train: .venv/installed-for-training
 	$(BIN)/python -m harness train $(ARGS)
 
 test: .venv/installed
@@ -13,6 +13,10 @@ test: .venv/installed
 # torchrun, the sweep plugins, real images, random kills and installing from a wheel
 test-slow: .venv/installed
 	$(BIN)/python $(PYTEST) -m slow
+
+# On the simulated devices, and on each GPU that is present
+test-device: .venv/installed
+	$(BIN)/python $(PYTEST) -m device
 
 # The resume tests again, on torch 2.8 with Intel's extension
 test-ipex: .venv/installed .venv-ipex/installed
@@ -25,9 +29,15 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-.venv/installed: EXTRAS = dev,sweeps
-.venv-ipex/installed: EXTRAS = dev,ipex
-%/installed: pyproject.toml
-	$(PYTHON) -m venv $*
-	$*/bin/python -m pip install --editable ".[$(EXTRAS)]"
+.venv/installed-for-training: pyproject.toml
+	$(PYTHON) install.py --venv .venv
+	touch $@
+
+.venv/installed: pyproject.toml
+	$(PYTHON) install.py --venv .venv --extras dev,sweeps
+	touch $@ .venv/installed-for-training
+
+.venv-ipex/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-ipex
+	.venv-ipex/bin/python -m pip install --editable ".[dev,ipex]"
 	touch $@

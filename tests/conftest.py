@@ -3,6 +3,10 @@ from pathlib import Path
 
 # Before torch is imported, and for every process that the tests start.
 os.environ["OMP_NUM_THREADS"] = "1"
+# A test has no GPU unless it asks for one, so that device=auto means the same on every machine.
+os.environ.setdefault("SHOWN_CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "unset"))
+os.environ.setdefault("SHOWN_ONEAPI_DEVICE_SELECTOR", os.environ.get("ONEAPI_DEVICE_SELECTOR", "unset"))
+os.environ.update(CUDA_VISIBLE_DEVICES="", ONEAPI_DEVICE_SELECTOR="!*:gpu")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["PYTHONPATH"] = os.pathsep.join(str(Path(__file__).parent / name) for name in ("..", ".", "project"))
 

@@ -36,6 +36,12 @@ _processes.set_forkserver_preload(
 )
 
 
+def with_gpus(environment):
+    """The environment with the GPUs that conftest.py hid."""
+    shown = {name.removeprefix("SHOWN_"): value for name, value in environment.items() if name.startswith("SHOWN_")}
+    return {name: value for name, value in {**environment, **shown}.items() if name not in shown or value != "unset"}
+
+
 def _become(words, folder, environment, plant, paths):
     os.setsid()
     os.chdir(folder)
@@ -46,6 +52,9 @@ def _become(words, folder, environment, plant, paths):
     for descriptor, path in enumerate(paths, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
     sys.stdout.reconfigure(line_buffering=True)
+    if environment.get("WITH_GPUS"):  # a driver reads its variables once, so this takes a new interpreter
+        program = words if words[0].endswith(".py") else ["-m", "harness", *words]
+        os.execve(sys.executable, [sys.executable, *program], with_gpus(environment))
     for name, *arguments in plant:
         module, function = name.split(".")
         getattr(importlib.import_module(module), function)(*arguments)

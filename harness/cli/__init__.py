@@ -21,7 +21,7 @@ COMMANDS = {
     "report": "draw curves and seams as .html or .png",
     "eval": "score a checkpoint",
     "export": "write a checkpoint as .safetensors or .pt",
-    "doctor": "list devices and versions, and what to install",
+    "doctor": "list devices and what to install, or test that runs resume on one",
 }
 
 

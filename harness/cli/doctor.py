@@ -1,33 +1,69 @@
-"""List the devices and versions on this machine, and what to install for those that are missing."""
+"""List the devices and versions on this machine, and what to install for those that are missing.
+
+With --test, runs are trained, killed and resumed on the device, and their bits compared. It needs no download.
+It exits with 0 if everything holds, 1 if not, and 2 if the device is absent.
+"""
 
 import argparse
+import dataclasses
 import importlib.metadata
 import platform
-from collections.abc import Iterator
 
 from harness import __version__
-from harness.cli import heavy_imports
+from harness.cli import heavy_imports, printing
 from harness.runtime import console
+from harness.runtime.errors import InputError
 
 _PACKAGES = ("torch", "torchvision", "hydra-core", "tensorboard", "safetensors")
 _PLUGINS = ("hydra-joblib-launcher", "hydra-optuna-sweeper", "hydra-submitit-launcher")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    parser.add_argument("--test", action="store_true", help="prove on this machine that a killed run continues")
+    parser.add_argument("--device", help="the device to test (default: auto)")
+    parser.add_argument("--json", action="store_true", help="give the test's result as JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.test:
+        return _test(arguments.device or "auto", arguments.json)
+    if arguments.device or arguments.json:
+        raise InputError("--device and --json belong to the test. Add --test.")
     with heavy_imports():
-        from harness.runtime import devices
+        from harness.evidence import survey
 
-    console.say(f"harness {__version__}, Python {platform.python_version()}, {platform.platform()}")
+    console.say(_system())
     console.say(", ".join(f"{name} {_version(name)}" for name in _PACKAGES))
-    console.say("Sweep plugins: " + ", ".join(f"{name} {_version(name)}" for name in _PLUGINS))
-    console.say(f"\ndevice=auto chooses {devices.resolve('auto')}.")
-    for line in _survey():
+    console.say("Sweep plugins: " + ", ".join(f"{name} {_version(name)}" for name in _PLUGINS) + "\n")
+    for line in survey.lines():
         console.say(line)
     return 0
+
+
+def _test(device: str, as_json: bool) -> int:
+    with heavy_imports():
+        import torch
+
+        from harness.evidence import selftest
+
+    machine = selftest.machine(device)
+    checks = selftest.run(machine, (lambda line: None) if as_json else console.say)
+    passed = all(check.passed for check in checks)
+    if as_json:
+        versions = {"harness": __version__, "torch": torch.__version__, "python": platform.python_version()}
+        about = {**versions, "platform": platform.platform(), **dataclasses.asdict(machine)}
+        printing.as_json({"passed": passed, **about, "checks": [dataclasses.asdict(check) for check in checks]})
+    else:
+        console.say(f"\n{_system()}, torch {torch.__version__}")
+        console.say(f"{machine.device}: {machine.hardware}{f', driver {machine.driver}' if machine.driver else ''}\n")
+        rows = [[one.name, one.precision, "passed" if one.passed else "failed", one.detail] for one in checks]
+        printing.table([["check", "precision", "result", "detail"], *rows])
+        console.say("\nEverything holds." if passed else "\nSomething failed. Please paste this into a bug report.")
+    return int(not passed)
+
+
+def _system() -> str:
+    return f"harness {__version__}, Python {platform.python_version()}, {platform.platform()}"
 
 
 def _version(name: str) -> str:
@@ -35,23 +71,3 @@ def _version(name: str) -> str:
         return importlib.metadata.version(name)
     except importlib.metadata.PackageNotFoundError:
         return "(not installed)"
-
-
-def _survey() -> Iterator[str]:
-    """For each kind of device, what is there or how to get it."""
-    import torch
-
-    from harness.runtime import devices, ipex
-
-    instructions = torch.backends.cpu.get_cpu_capability()
-    yield f"cpu: {devices.hardware(devices.CPU)}, {devices.cores()} cores, {instructions}"
-    for kind in dict.fromkeys([*devices.INSTALL, devices.resolve("auto").type]):
-        if reason := devices.why_absent(kind):
-            yield f"{kind}: not available: {reason}.\n  {devices.INSTALL[kind]}"
-        elif kind != "cpu":
-            for index in range(torch.get_device_module(kind).device_count()):
-                yield f"{kind}:{index}: {devices.hardware(torch.device(kind, index))}"
-    reason = ipex.why_unusable(devices.CPU)
-    yield f"\nipex: {reason.splitlines()[0] if reason else f'{ipex.version()} is ready.'}"
-    yield "  Intel has retired IPEX, and device=xpu needs only PyTorch. For ipex=true all the same:"
-    yield f"  On cpu: {ipex.INSTALL_CPU}\n  On xpu: {ipex.INSTALL_XPU}"

@@ -9,7 +9,7 @@ from harness.evidence.tables import Table
 from harness.runtime import console
 
 _COLOURS = {"finished": 32, "exact": 32, "running": 36, "restored": 36, "stopped": 33, "close": 33}
-_COLOURS.update(failed=31, crashed=31, broken=31)
+_COLOURS.update(passed=32, failed=31, crashed=31, broken=31)
 
 
 def table(rows: Table) -> None:
@@ -22,7 +22,7 @@ def table(rows: Table) -> None:
     for number, row in enumerate(cells):
         line = ""
         for heading, cell, width in zip(cells[0], row, widths, strict=True):
-            code = _COLOURS.get(cell) if heading in ("state", "seam") else None
+            code = _COLOURS.get(cell) if heading in ("state", "seam", "result") else None
             code = code if number else 1
             line += (f"\x1b[{code}m{cell}\x1b[0m" if coloured and code else cell) + " " * (width - cell_len(cell) + 2)
         print(line.rstrip().encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
+import platformdirs
 import safetensors.numpy
 import xxhash
 
@@ -27,7 +28,7 @@ def decoded(sources: Iterable[str | Path], decode: Callable[[], Labelled], part:
     for source in sources:
         stat = os.stat(source)
         key.update(os.fsencode(f"{source} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}\n"))
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    home = Path(os.environ.get("XDG_CACHE_HOME") or platformdirs.user_cache_dir())
     path = home / "harness" / f"{key.hexdigest()}.safetensors"
     unusable = contextlib.suppress(OSError, KeyError, safetensors.SafetensorError)
     with unusable, safetensors.safe_open(path, "np") as file:

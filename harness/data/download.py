@@ -1,15 +1,17 @@
 """Fetching a file: verified, whole or not at all, and once however many jobs want it."""
 
 import functools
+import http.client
 import logging
 import os
 import shutil
 import time
+import urllib.error
+import urllib.request
 from pathlib import Path
 
 import filelock
 import pooch
-import requests
 
 from harness.runtime import console
 from harness.runtime.errors import InputError
@@ -27,9 +29,9 @@ def fetch(url: str, target: Path, md5: str) -> None:
             if not target.is_file():
                 console.say(f"Downloading {url} to {target}")
                 downloader = functools.partial(_download, staging / "partial")
-                os.replace(pooch.retrieve(url, f"md5:{md5}", target.name, staging, downloader), target)
+                os.replace(pooch.retrieve(url, f"md5:{md5}", target.name, staging, downloader=downloader), target)
                 shutil.rmtree(staging)
-    except (OSError, ValueError) as problem:
+    except (OSError, ValueError, http.client.HTTPException) as problem:
         raise InputError(
             f"Could not download {url}: {problem}\n"
             f"Run the command again, fetch it yourself and put it at {target.absolute()}, "
@@ -45,25 +47,29 @@ def _download(partial: Path, url: str, output: str, _: object) -> None:
         try:
             _continue(url, partial)
             break
-        except (requests.ConnectionError, requests.Timeout, requests.exceptions.ChunkedEncodingError):
+        except (OSError, http.client.HTTPException) as problem:
+            status = problem.code if isinstance(problem, urllib.error.HTTPError) else None
+            if status == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:  # it is all there
+                break
             if (size := partial.stat().st_size) > most:
                 pauses, most = iter(PAUSES), size
-            if (pause := next(pauses, None)) is None:
-                raise ConnectionError(f"the connection failed again and again, after {size:,} bytes") from None
+            if not most or (pause := next(pauses, None)) is None:
+                raise
             time.sleep(pause)
     os.replace(partial, output)
 
 
 def _continue(url: str, partial: Path) -> None:
-    headers = {"Range": f"bytes={partial.stat().st_size}-", "Accept-Encoding": "identity"}
-    with requests.get(url, headers=headers, stream=True, timeout=60) as response:
-        if response.status_code == requests.codes.range_not_satisfiable:  # it is all there
-            return
-        response.raise_for_status()
-        with open(partial, "ab" if response.status_code == requests.codes.partial_content else "wb") as file:
-            total, said = file.tell() + int(response.headers.get("Content-Length", 0)), time.monotonic()
-            for block in response.iter_content(1 << 16):
-                file.write(block)
-                if time.monotonic() - said > REPORT_SECONDS:
-                    console.say(f"  {file.tell() >> 20} of {total >> 20 or '?'} MiB")
-                    said = time.monotonic()
+    request = urllib.request.Request(url, headers={"Range": f"bytes={partial.stat().st_size}-"})
+    with (
+        urllib.request.urlopen(request, timeout=60) as response,
+        open(partial, "ab" if response.status == http.HTTPStatus.PARTIAL_CONTENT else "wb") as file,
+    ):
+        total, said = file.tell() + int(response.headers.get("Content-Length", 0)), time.monotonic()
+        while block := response.read(1 << 18):
+            file.write(block)
+            if time.monotonic() - said > REPORT_SECONDS:
+                console.say(f"  {file.tell() >> 20} of {total >> 20 or '?'} MiB")
+                said = time.monotonic()
+        if file.tell() < total:
+            raise ConnectionError(f"the connection closed after {file.tell():,} of {total:,} bytes")

@@ -6,6 +6,7 @@ import faulthandler
 import functools
 import gc
 import multiprocessing
+import multiprocessing.sharedctypes
 import os
 import signal
 import sys
@@ -49,6 +50,10 @@ def preload() -> None:
 
 def _context(fresh: bool = False) -> Any:
     return multiprocessing.get_context("fork" if devices.can_fork() and not fresh else "spawn")
+
+
+def shared_heartbeat() -> Heartbeat:
+    return multiprocessing.sharedctypes.RawValue(Heartbeat)
 
 
 class Watchdog:
@@ -193,8 +198,8 @@ def call(function: Callable[[], T]) -> T:
     sender.close()
     try:
         answer = receiver.recv()
-    except EOFError:
-        raise RunError("The process that read the checkpoint died. Check the file, and the free memory.") from None
+    except (EOFError, BrokenPipeError):
+        raise RunError("A helper process died. Check the free memory, and any file that it was to read.") from None
     finally:
         process.kill()
         process.join()

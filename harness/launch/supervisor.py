@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import multiprocessing.sharedctypes
 import re
 import signal
 import sys
@@ -35,7 +34,7 @@ class Supervisor:
     ) -> None:
         """`also_stop` gives a signal that arrived elsewhere. With `fresh`, no attempt is forked."""
         self._config, self._folder, self._work, self._also_stop, self._fresh = (config, folder, work, also_stop, fresh)
-        self._heartbeat: Heartbeat = multiprocessing.sharedctypes.RawValue(Heartbeat)
+        self._heartbeat = process.shared_heartbeat()
         self.signals = signals.StopSignals(self._quit)
         self._child: process.Child | None = None
         self._impatient = False

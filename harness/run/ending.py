@@ -4,7 +4,7 @@ import bdb
 import signal
 from dataclasses import dataclass
 
-from harness.runtime import faults, devices, signals
+from harness.runtime import faults, signals
 from harness.runtime.errors import HarnessError
 
 

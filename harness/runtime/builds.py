@@ -35,6 +35,7 @@ class Gpu:
         return [build for build, usable in fits.items() if usable]
 
 
+@functools.cache
 def gpus() -> list[Gpu]:
     """NVIDIA's come first: where there are both kinds, Intel's is nearly always the one inside the processor."""
     found = list(nvidia_gpus())

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import platform
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,10 @@ from harness.runtime import builds
 from harness.runtime.errors import InputError
 
 CPU = torch.device("cpu")
-INSTALL = {
-    "cuda": "Install NVIDIA's driver (nvidia-smi must list the GPU), then a CUDA build of PyTorch: "
-    "https://pytorch.org/get-started/locally/",
-    "xpu": "Install Intel's GPU driver, then PyTorch's XPU build from its xpu wheel index: "
-    "https://docs.pytorch.org/docs/stable/notes/get_start_xpu.html",
-    "mps": "It needs a Mac with Apple silicon, and the macOS arm64 build of PyTorch.",
+KINDS = ("cuda", "xpu", "mps")
+_DRIVERS = {
+    "cuda": "NVIDIA's driver, until nvidia-smi lists the GPU",
+    "xpu": "Intel's GPU driver: https://docs.pytorch.org/docs/stable/notes/get_start_xpu.html",
 }
 
 
@@ -40,8 +39,7 @@ def resolve(name: str, index: int | None = None) -> torch.device:
         return CPU
     if reason := why_absent(device.type):
         raise InputError(
-            f"device={name} is not available: {reason}.\n{INSTALL.get(device.type, 'Check its driver.')}\n"
-            "To go on without it, add device=cpu."
+            f"device={name} is not available: {reason}.\n{remedy(device.type)}\nTo go on without it, add device=cpu."
         )
     if index is not None and device.index is not None:
         raise InputError(f"device={name} would put all ranks on one device. Use device={device.type}.")
@@ -61,6 +59,32 @@ def why_absent(kind: str) -> str | None:
     if not {**built, "xpu": torch.xpu._is_compiled}.get(kind, lambda: True)():
         return f"this PyTorch ({torch.__version__}) was built without {kind.upper()} support"
     return "PyTorch supports it, but finds no such device or no driver for it"
+
+
+def remedy(kind: str) -> str | None:
+    """What stands between this PyTorch and a kind of device, if anything does."""
+    absent = why_absent(kind)
+    if kind not in _DRIVERS:
+        return absent and ("It needs a Mac with Apple silicon." if kind == "mps" else "Check its driver.")
+    gpu = next((one for one in builds.gpus() if one.kind == kind), None)
+    wanted = (gpu or builds.Gpu(kind, "")).builds()
+    install = f"python {' '.join(builds.pip_words(wanted[0]))}"
+    if builds.build_of(torch.__version__) in wanted:
+        return absent and f"{f'This machine has {gpu.name}. ' if gpu else ''}Install {_DRIVERS[kind]}"
+    if gpu and (absent or not _has_kernels(gpu)):
+        return f"This machine has {gpu.name}, which torch {torch.__version__} cannot use. To replace it:\n{install}"
+    return absent and f"Install {_DRIVERS[kind]}\nThen PyTorch's {kind.upper()} build: {install}"
+
+
+def _has_kernels(gpu: builds.Gpu) -> bool:
+    """CUDA code runs on its own generation of GPU, and if it was kept as PTX on any later one."""
+    if gpu.capability is None:
+        return True
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    return any(
+        float(f"{major}.{minor}") <= gpu.capability and (form == "compute" or int(major) == int(gpu.capability))
+        for form, major, minor in built
+    )
 
 
 def select(device: torch.device) -> None:

@@ -1,6 +1,7 @@
 """Scoring a model on a split, with each sample counted once and no trace left on training."""
 
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 import torch

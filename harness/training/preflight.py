@@ -13,7 +13,7 @@ from harness.metrics.best import monitored
 from harness.run.attempt import Attempt
 from harness.run.folder import RunFolder
 from harness.run.options import RunOptions
-from harness.runtime import capabilities, faults, ipex, console, devices
+from harness.runtime import capabilities, console, devices, faults, ipex
 from harness.runtime.errors import InputError
 from harness.runtime.heartbeat import Heartbeat
 from harness.runtime.ranks import Ranks

@@ -17,7 +17,7 @@ from harness.checkpoint import optimizers, shards
 from harness.config.schema import Config
 from harness.config.settings import kind_of
 from harness.data import order
-from harness.runtime import capabilities, devices
+from harness.runtime import capabilities
 from harness.runtime.errors import InputError
 from harness.runtime.ranks import Ranks
 from harness.training.splits import Split
@@ -148,4 +148,4 @@ def average(ema: nn.Module, model: nn.Module, decay: float) -> None:
         if name in live:
             by_dtype[buffer.dtype].append((buffer, live[name]))
     for pairs in by_dtype.values():
-        torch._foreach_copy_(*map(list, zip(*pairs, strict=True)))
+        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])

@@ -13,7 +13,7 @@ from harness.metrics.progress import scores_text
 from harness.run.attempt import Attempt
 from harness.run.folder import RunFolder
 from harness.run.loop import Loop
-from harness.runtime import ipex, console, devices
+from harness.runtime import console, devices, ipex
 from harness.runtime.errors import InputError
 from harness.runtime.heartbeat import Heartbeat
 from harness.runtime.ranks import Ranks

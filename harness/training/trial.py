@@ -21,7 +21,9 @@ def take_steps(config: Config, heartbeat: Heartbeat) -> None:
     with heartbeat.patient(), devices.numerics(config.trainer.deterministic, torch.get_num_threads()):
         data = splits.load(config, device)
         task = build.task(config, data, device)
-        copies = [tasks.TaskModule(build.model(config, data, device), task) for _ in range(1 + bool(config.trainer.ema))]
+        copies = [
+            tasks.TaskModule(build.model(config, data, device), task) for _ in range(1 + bool(config.trainer.ema))
+        ]
         for copy in copies:
             build.place(copy, config, data, device)
         trained = copies[0]

@@ -1,6 +1,7 @@
 """Faults that are planted in a command's process before it starts."""
 
 import errno
+import importlib
 import itertools
 import os
 import resource
@@ -120,3 +121,13 @@ def die_while_taking_over():
     from harness.run.recorder import Recorder
 
     Recorder.__init__ = lambda *_: mine.FAULTS["kill"]()
+
+
+def set_constant(name, value):
+    module, _, constant = name.rpartition(".")
+    setattr(importlib.import_module(module), constant, value)
+
+
+def unseeded_steps():
+    """Noise that no resumed run can repeat."""
+    _before_update(lambda _, optimizer: optimizer.param_groups[0]["params"][0].data.add_(os.getpid() * 1e-9))

@@ -39,6 +39,8 @@ FAULTS = {
     "hang": lambda: time.sleep(600),
     "wait": _wait,
     "lost": lambda: _raise(RuntimeError("Native API failed. Native API returns: -1 (CL_DEVICE_NOT_FOUND)")),
+    "resources": lambda: _raise(RuntimeError("UR backend returns: 40 (UR_RESULT_ERROR_OUT_OF_RESOURCES)")),
+    "kernel": lambda: _raise(torch.AcceleratorError("CUDA error: no kernel image is available for execution")),
     "bug": lambda: _raise(ZeroDivisionError("a bug of my own")),
     "breakpoint": lambda: breakpoint(),
 }
@@ -68,13 +70,18 @@ class Net(nn.Module):
             if "FAULTS" in os.environ:
                 strike(int(self.calls))
             limit, device = int(os.environ.get("FITS", len(x))), os.environ.get("FITS_ON", x.device.type)
-            if len(x) > limit and x.device.type == device and self.calls > 7:
+            if len(x) > limit and x.device.type == device and self.calls > int(os.environ.get("FITS_UNTIL", 7)):
                 raise torch.OutOfMemoryError("Tried to allocate 2.00 GiB")
             if os.environ.get("LOST_ON") == x.device.type and self.calls > 7:
                 FAULTS["lost"]()
             if self.dropout:
                 x = x * (1 + (np.random.rand() + random.random()) / 100)
         return self.head(F.dropout(self.body(x), self.dropout, self.training))
+
+
+def built_on(device):
+    with torch.device(device):
+        return Net()
 
 
 class Samples(torch.utils.data.Dataset):

@@ -1,10 +1,8 @@
-import os
 from pathlib import Path
 
 import pytest
-import torch
-from torch.utils import backend_registration
 
+from accelerators import REAL, SIM, having, needs_sim, write_cifar10
 from support import (
     assert_same,
     column,
@@ -17,28 +15,16 @@ from support import (
     tiny,
 )
 
-SIM = [("sim_device.install",)]
-PRESENT = {
-    "sim": hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
-    "cuda": torch.cuda.is_available(),
-    "xpu": torch.xpu.is_available(),
-    "mps": torch.mps.is_available(),
-}
-needs_sim = pytest.mark.skipif(not PRESENT["sim"], reason="this torch cannot define a device in Python")
+pytestmark = pytest.mark.device
 
 
-@pytest.fixture(
-    params=[
-        pytest.param(name, marks=pytest.mark.skipif(not there, reason=f"no {name} here"))
-        for name, there in PRESENT.items()
-    ]
-)
+@pytest.fixture(params=[SIM, *REAL])
 def device(request):
     return request.param
 
 
 def on(device, folder, *overrides, **options):
-    return tiny(folder, f"device={device}", *overrides, plant=SIM * (device == "sim"), **options)
+    return tiny(folder, f"device={device}", *overrides, **having(device), **options)
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam", "adamw"])
@@ -71,18 +57,16 @@ def test_a_device_that_is_full_or_lost_falls_back(device, fault):
 def test_both_optimizers_of_a_gan_change_device(device):
     gan = ("train", "experiment=gan", "trainer.epochs=1", "run.dir=run", "resume=auto")
     harness(*gan, "device=cpu", "trainer.stop_at=5")
-    harness(*gan, f"device={device}", "trainer.stop_at=10", plant=SIM * (device == "sim"))
+    harness(*gan, f"device={device}", "trainer.stop_at=10", **having(device))
     harness(*gan, "device=cpu")
     assert seams("run") == ["restored"] * 2 and kept("run")[-1] == 16
 
 
 def test_images_are_augmented_on_the_device_as_on_the_cpu(device):
-    (folder := Path("data/cifar-10-batches-bin")).mkdir(parents=True)
-    for name in [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]:
-        (folder / f"{name}.bin").write_bytes(b"".join(bytes([label]) + os.urandom(3072) for label in range(4)))
+    write_cifar10()
     recipe = ("train", "experiment=mlp_cifar10", "data.size=16", "data.val_fraction=0.2", "trainer.epochs=2")
     harness(*recipe, "device=cpu", "run.dir=cpu")
-    harness(*recipe, f"device={device}", "run.dir=other", plant=SIM * (device == "sim"))
+    harness(*recipe, f"device={device}", "run.dir=other", **having(device))
     assert column("other") == pytest.approx(column("cpu"), rel=1e-3)
 
 
@@ -108,7 +92,7 @@ model(torch.ones(2, device="sim")).sum().backward()
 print("so far so good")
 optimizer.step()
 """)
-    text = harness("naive.py", plant=SIM, status=1).text
+    text = harness("naive.py", **having("sim"), status=1).text
     assert "so far so good" in text and "found at least two devices, sim:0 and cpu" in text
 
 
@@ -122,5 +106,5 @@ with harness.Run("run") as run:
         for _ in run.batches([0], 1):
             notes.update(near=torch.ones(2), far=[torch.ones(2, device={device!r})])
 """)
-    texts = [harness("loop.py", plant=SIM * (device == "sim")).text for _ in range(2)]
+    texts = [harness("loop.py", **having(device)).text for _ in range(2)]
     assert f"found ['cpu', '{device}']" in texts[1]

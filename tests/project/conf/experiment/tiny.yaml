@@ -6,6 +6,7 @@ defaults:
   - override /scheduler: cosine
 
 name: tiny
+device: cpu
 model:
   _target_: mine.Net
 data:
