@@ -18,6 +18,11 @@ test-slow: .venv/installed
 test-device: .venv/installed
 	$(BIN)/python $(PYTEST) -m device
 
+# Windows's Python and torch under Wine
+test-windows:
+	.ci/windows-python .venv-windows
+	.venv-windows/python -m pytest --confcutdir tests/windows tests/windows
+
 # The resume tests again, on torch 2.8 with Intel's extension
 test-ipex: .venv/installed .venv-ipex/installed
 	HARNESS_OTHER_PYTHON="$(CURDIR)/$(BIN)/python" .venv-ipex/bin/python $(PYTEST) -m "not slow" \

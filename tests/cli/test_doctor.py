@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -37,7 +38,7 @@ def test_the_promise_holds_on_a_simulated_arc_a_and_nothing_is_left_behind():
 
 def test_a_machine_that_does_not_repeat_its_bits_fails():
     text = harness("doctor", "--test", plant=[*BRIEF, *FP32_MLP, ("faults.unseeded_steps",)], status=1).text
-    assert "MLP killed and resumed         fp32       failed  seam broken" in text
+    assert re.search(r"MLP killed and resumed +fp32 +failed .* the state differs", text), text
 
 
 def test_an_absent_device_is_wrong_input():

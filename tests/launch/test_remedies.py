@@ -5,7 +5,7 @@ from support import harness, kept, status, tiny
 
 
 def causes(run):
-    return [attempt["cause"].partition(":")[0] for attempt in status(run)["attempts"]]
+    return [attempt["ended"].partition(":")[0] for attempt in status(run)["attempts"]]
 
 
 def test_memory_that_runs_out_at_once_gives_a_command_that_fits():

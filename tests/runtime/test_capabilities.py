@@ -67,8 +67,8 @@ def test_emulated_bf16_gets_a_warning():
 
 
 def test_the_driver_counts_for_a_seam_on_a_gpu_and_the_threads_do_not():
-    on("cuda", "run", "trainer.threads=1", FAULTS="bug@8", status=1)
-    on("cuda", "run", "trainer.threads=2", FAULTS="bug@13", status=1)
+    on("cuda", "run", "trainer.threads=1", FAULTS="bug@10", status=1)
+    on("cuda", "run", "trainer.threads=2", FAULTS="bug@14", status=1)
     on("cuda", "run", SIM_DRIVER="2.0")
     assert [one["changed"] for one in status("run")["attempts"][1:]] == [[], ["driver 1.0 -> 2.0"]]
     assert seams("run")[0] == "exact"
