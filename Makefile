@@ -33,6 +33,7 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 .venv/installed-for-training: pyproject.toml
 	$(PYTHON) install.py --venv .venv

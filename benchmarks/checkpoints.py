@@ -13,10 +13,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
+from harness import Run
 from harness.config.schema import CheckpointConfig, LogConfig
 from harness.launch import process
 from harness.models.resnet import resnet50
-from harness.run.attempt import Attempt
 from harness.run.folder import RunFolder
 from harness.run.options import RunOptions
 from harness.runtime import capabilities, console, devices, files
@@ -39,31 +39,30 @@ def trained(model, inputs):
     return optimizer, step
 
 
-def attempt_in(path, **objects):
+def run_in(path, **objects):
     (folder := RunFolder(Path(path))).path.mkdir(exist_ok=True)
     rules, log = CheckpointConfig(1, None, 2, None, 0), LogConfig(False, False)
-    (attempt := Attempt(RunOptions(folder, {}, 0, rules, log, None, None, ""))).track(**objects)
-    return attempt
+    (run := Run.of(RunOptions(folder, {}, 0, rules, log, None, None, "", False)).__enter__()).track(**objects)
+    return run
 
 
-def save(attempt):
-    attempt.step += 1
-    attempt.between_steps()
-    return attempt.settle
+def save(run):
+    run.end_step()
+    return run.flush
 
 
 def saving(device, repeats):
     devices.keep_freed_memory()  # as in training, and for every contender
     model = resnet50(3, 10, "imagenet").to(device, memory_format=torch.channels_last)
     optimizer, step = trained(model, torch.randn(32, 3, 32, 32, device=device))
-    (attempt := attempt_in("resnet", model=model, optimizer=optimizer)).begin(device)
+    (run := run_in("resnet", model=model, optimizer=optimizer)).begin()
     cached = dcp.FileSystemWriter("cached", cache_staged_state_dict=True)
 
     def state():
         return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
 
     savers = {  # each starts a save, and returns a function that waits for it
-        "harness": lambda: save(attempt),
+        "harness": lambda: save(run),
         "torch.save": lambda: torch.save(state(), "state.pt") or (lambda: None),
         "dcp.async_save": lambda: dcp.async_save(state(), checkpoint_id="dcp").result,
     }
@@ -86,7 +85,7 @@ def saving(device, repeats):
     for index, title in enumerate(titles):
         show(title, {name: [one[index] for one in values[1:]] for name, values in results.items()}, "torch.save")
 
-    attempt.close(None)
+    run.__exit__(None, None, None)
 
 
 def load(model, optimizer):
@@ -95,8 +94,8 @@ def load(model, optimizer):
 
 
 def restore(model, optimizer):
-    attempt = attempt_in("resnet", model=model, optimizer=optimizer)
-    assert attempt.restored and not attempt.state.differences(attempt.restored)
+    run = run_in("resnet", model=model, optimizer=optimizer)
+    assert run.resumed and not run.state.verify()
 
 
 def restoring(device, how):
@@ -114,10 +113,10 @@ def growing(device, repeats):
         model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(layers))).to(device)
         optimizer, _ = trained(model, torch.randn(2, 1024, device=device))
         name, before = f"{8 * layers} MiB", psutil.Process().memory_info().rss
-        (attempt := attempt_in(name, model=model, optimizer=optimizer)).begin(device)
-        times[name] = [1e3 * seconds(lambda a=attempt: save(a)()) for _ in range(repeats)]
+        (run := run_in(name, model=model, optimizer=optimizer)).begin()
+        times[name] = [1e3 * seconds(lambda a=run: save(a)()) for _ in range(repeats)]
         memory[name] = [(psutil.Process().memory_info().rss - before) / 2**20]
-        attempt.close(None)
+        run.__exit__(None, None, None)
         content = os.urandom(1 << 20) * 8 * layers
         times[f"{name}, only write and fsync"] = [
             1e3 * seconds(functools.partial(files.write_whole, Path(f"{name} {n}"), content)) for n in range(repeats)

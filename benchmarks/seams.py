@@ -19,8 +19,8 @@ from harness.checkpoint import store
 from harness.config.compose import Composer
 from harness.data.order import Batching
 from harness.launch import process, single
-from harness.metrics import rows as metrics
-from harness.run import loop
+from harness.metrics import rows
+from harness.run import run as run_module
 from harness.run.folder import RunFolder
 from harness.runtime import console
 from harness.runtime.seeding import Seeder
@@ -48,10 +48,8 @@ FAULTS = ("weights reset", "momentum dropped", "rate reset", "data order shifted
 REPEATED = {50: 20, 100: 3, 150: 20, 200: 8, 250: 20}  # for each seam's step
 
 
-def plant(trainer, change, fault):
-    model, optimizer = trainer.task_module.model, trainer.attempt.state.objects["optimizer"]
-    if change == "other random numbers":
-        loop.Seeder = lambda seed, *labels, **options: Seeder(seed + 1, *labels, **options)
+def plant(trainer, fault):
+    model, optimizer = trainer.task_module.model, trainer.run.state.objects["optimizer"]
     if fault == "weights reset":
         [module.reset_parameters() for module in model.modules() if hasattr(module, "reset_parameters")]
     elif fault == "momentum dropped":
@@ -62,14 +60,22 @@ def plant(trainer, change, fault):
         order = Batching.order
         Batching.order = lambda batching, *rest: np.roll(order(batching, *rest), batching.size)
     elif fault == "hidden state":  # a gain that warms up over 50 steps, by a counter that is not saved
-        began = trainer.attempt.step
-        model.register_forward_hook(lambda _, __, out: out * min(1, 0.5 + (trainer.attempt.step - began) / 100))
+        began = trainer.run.step
+        model.register_forward_hook(lambda _, __, out: out * min(1, 0.5 + (trainer.run.step - began) / 100))
 
 
 def train(folder, config, change=None, fault=None):
     def work():
-        run = Trainer.run
-        Trainer.run = lambda trainer: (plant(trainer, change, fault), run(trainer))
+        fit = Trainer.fit
+
+        def planted(trainer, after_step):
+            if change == "other random numbers":
+                run_module.Seeder = lambda seed, *labels, **options: Seeder(seed + 1, *labels, **options)
+            trainer.run.begin(trainer.plan.total)  # verifies the restored state, before it is spoilt
+            plant(trainer, fault)
+            fit(trainer, after_step)
+
+        Trainer.fit = planted
         with console.showing(logging.ERROR):
             single.train(config, folder)
 
@@ -88,7 +94,7 @@ def verdicts(recipe, root):
             copy = RunFolder(shutil.copytree(root / (fault if fault == "hidden state" else "sound"), root / "copy"))
             for later in (one for one in store.steps(copy.checkpoints) if one > step):
                 store.remove(copy.checkpoints, later)
-            metrics.roll_back(copy.metrics, step + repeated, root / "unused", 0)
+            rows.roll_back(copy.metrics, step + repeated, root / "unused", 0)
             train(copy, config(CHANGES[change], f"trainer.stop_at={step + repeated}"), change, fault)
             yield step, change, fault, copy.history()[-1].seam
             shutil.rmtree(copy.path)

@@ -10,7 +10,6 @@ from torch.utils._pytree import tree_map_only
 
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.reader import CheckpointReader
-from harness.run import choose
 from harness.runtime import console, files
 from harness.runtime.errors import InputError, RunError
 
@@ -20,7 +19,7 @@ def write(folder: Path, found: Manifest, output: Path, ema: bool) -> None:
     if ema and "ema" not in found.kinds:
         raise InputError(f"{folder} has no EMA weights. Train with trainer.ema=0.999, or drop --ema.")
     modules = [name for name, kind in found.kinds.items() if kind == "module"]
-    if main := "ema" if ema else choose.only(found, "module", "model"):
+    if main := "ema" if ema else found.only("module", "model"):
         weights = source.value(main)
     else:  # a user's own loop with several models
         weights = {f"{name}.{key}": value for name in modules for key, value in source.value(name).items()}
@@ -48,10 +47,10 @@ def _tutorial_layout(source: CheckpointReader, found: Manifest, weights: dict[st
     # As in the tutorial, the epoch is the one in which the last step ran.
     epoch = found.epoch - (found.offset == 0)
     content = {"epoch": epoch, "step": found.step, "model_state_dict": weights}
-    if (loss := found.notes.get("loss")) is not None:
+    if (loss := found.notes.loss) is not None:
         content["loss"] = loss
     for name, kind in found.kinds.items():
-        key = kind if choose.only(found, kind, kind) == name else name
+        key = kind if found.only(kind, kind) == name else name
         if kind == "optimizer":
             content[f"{key}_state_dict"] = _by_position(source.value(name))
         elif kind in ("scheduler", "scaler"):

@@ -16,7 +16,6 @@ import torch
 
 from harness.checkpoint import reader
 from harness.checkpoint.manifest import Manifest
-from harness.run import choose
 from harness.runtime import console, unpickling
 from harness.runtime.errors import InputError
 
@@ -75,7 +74,7 @@ def _sorted_out(path: Path, content: dict[Any, Any]) -> Foreign:
 
 def of_checkpoint(folder: Path, found: Manifest, weights_only: bool) -> Foreign:
     """One of the harness's own checkpoints, for a model that need not be the same."""
-    if (module := choose.only(found, "module", "model")) is None:
+    if (module := found.only("module", "model")) is None:
         raise InputError(f"{folder} holds {console.some(found.kinds)}. Track the one to use under the name model.")
     source, optimizers = reader.CheckpointReader.at(folder, found), {}
     for name in (name for name, kind in found.kinds.items() if kind == "optimizer" and not weights_only):

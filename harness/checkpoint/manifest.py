@@ -10,6 +10,7 @@ from typing import Any
 
 import xxhash
 
+from harness.checkpoint.notes import Notes
 from harness.runtime import files
 from harness.runtime.errors import InputError, RunError
 
@@ -35,7 +36,7 @@ class Manifest:
     offset: int  # how many samples of that epoch are used up
     origin: dict[str, int]  # the step, epoch and offset at which the run began
     attempt: int
-    notes: dict[str, Any]  # what the run remembers besides its state: scores, totals, the data's fingerprint
+    notes: Notes
     kinds: dict[str, str]  # for each entry of the state: module, optimizer, scheduler...
     state: dict[str, Any]
     tensors: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
@@ -46,9 +47,14 @@ class Manifest:
     def leaves(self) -> LeafDigests:
         return leaves(self.state, self.tensors)
 
+    def only(self, kind: str, usual: str) -> str | None:
+        """The name of the entry of a kind. A user's own loop may not have given it the usual one."""
+        names = [name for name, one in self.kinds.items() if one == kind and (name != "ema" or usual == "ema")]
+        return usual if usual in names else names[0] if len(names) == 1 else None
+
 
 def leaves(state: Mapping[str, Any], tensors: Mapping[str, Mapping[str, Any]]) -> LeafDigests:
-    """Each logical value of a state, as text under its path. Equal states have equal pieces."""
+    """Each logical value of a state, as text under its path. Equal states have equal leaves."""
     found = {}
 
     def visit(node: Any, path: str) -> None:
@@ -90,7 +96,7 @@ def checksum(path: Path) -> dict[str, Any]:
 
 def encode(manifest: Manifest) -> bytes:
     head = {"format": FORMAT, "algorithm": ALGORITHM, "checksum": _BLANK.decode()}
-    fields = {**head, "digest": digest(manifest.leaves()), **vars(manifest)}
+    fields = {**head, "digest": digest(manifest.leaves()), **vars(manifest), "notes": vars(manifest.notes)}
     lines = ",\n".join(f' "{key}": {json.dumps(value)}' for key, value in fields.items())
     content = f"{{\n{lines}\n}}\n".encode()
     if len(content) > MAX_BYTES:
@@ -115,6 +121,7 @@ def read(folder: Path) -> Manifest:
     if not _is_sealed(content):
         raise Damaged(f"{NAME} does not match its checksum")
     try:
+        fields["notes"] = Notes.of(fields["notes"])
         return Manifest(**{one.name: fields[one.name] for one in dataclasses.fields(Manifest)})
     except (KeyError, TypeError) as problem:
         raise Damaged(f"{NAME} lacks {problem}") from None

@@ -1,6 +1,7 @@
 """The live objects of a run as one named tree: capturing it, and restoring it in place."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from harness.checkpoint import manifest, optimizers, shards, tree
+from harness.checkpoint import manifest, optimizers, shards, store, tree
 from harness.checkpoint.reader import CheckpointReader
 from harness.runtime import console, devices
 from harness.runtime.errors import InputError
@@ -28,7 +29,9 @@ _KINDS: dict[str, Any] = {
 
 
 class State:
-    def __init__(self) -> None:
+    def __init__(self, checkpoints: Path | None = None, resumed: manifest.Manifest | None = None) -> None:
+        """`resumed` is the checkpoint to go on from."""
+        self._checkpoints, self._resumed = checkpoints, resumed
         self.objects: dict[str, Any] = {}
         self.kinds: dict[str, str] = {}
         self._parameter_names: dict[str, list[str]] = {}
@@ -44,6 +47,26 @@ class State:
             if kinds[name] == "optimizer":
                 self.names_in(name)  # now, because IPEX replaces the parameters later
         return names
+
+    def restore_all(self, names: Iterable[str]) -> None:
+        if self._checkpoints and self._resumed:  # opened anew, since Windows cannot prune a file that is mapped
+            saved = CheckpointReader.at(store.path_of(self._checkpoints, self._resumed.step), self._resumed)
+            for name in names:
+                self.restore(name, saved)
+
+    def untracked(self) -> list[str]:
+        """What the checkpoint holds, and nothing stands for yet."""
+        kinds = self._resumed.kinds if self._resumed else {}
+        return [name for name in kinds if name not in self.kinds and kinds[name] != "scaler"]
+
+    def verify(self) -> list[str]:
+        """The paths at which the objects are not as the checkpoint has them."""
+        if lost := self.untracked():
+            raise InputError(f"The checkpoint holds {console.some(lost)} too. Track the same as before.")
+        if self._resumed:
+            return self.differences(self._resumed)
+        self.capture()  # what cannot be saved is better found now
+        return []
 
     def of_kind(self, kind: str) -> dict[str, Any]:
         return {name: value for name, value in self.objects.items() if self.kinds[name] == kind}

@@ -13,14 +13,10 @@ import torch
 from harness.checkpoint import manifest, reader, shards, store, tree
 from harness.checkpoint.manifest import Manifest
 from harness.runtime import capabilities, console, devices
-from harness.runtime.errors import RunError
+from harness.runtime.errors import NonFinite, RunError
 from harness.runtime.ranks import Ranks
 
 FAILURES = (OSError, RunError, safetensors.SafetensorError)
-
-
-class NonFinite(RunError):
-    """Training has diverged. What it reached is not worth saving, and trying again would not help."""
 
 
 class Writer:

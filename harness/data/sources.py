@@ -13,7 +13,7 @@ from harness.runtime import capabilities, devices, seeding, signals
 from harness.runtime.errors import InputError
 
 
-class BatchSource(Protocol):
+class SampleSource(Protocol):
     def __len__(self) -> int: ...
 
     def batches(self, order: np.ndarray, spans: Iterable[slice], epoch: int | None) -> Iterator[Any]:
@@ -101,7 +101,8 @@ class DatasetSource:
         return batches if self._device in (None, devices.CPU) else map(self._move, batches)
 
     def _fetch(self, request: tuple[int | None, list[int]]) -> Any:
-        with _one_thread():
+        # The generators are seeded for a training step before its batch is loaded.
+        with _one_thread(), contextlib.nullcontext() if request[0] is None else seeding.preserved():
             return self._seeded[request]
 
     def _move(self, batch: Any) -> Any:
@@ -141,7 +142,7 @@ def of_dataset(
     workers: int = 0,
     collate: Callable[[list[Any]], Any] | None = None,
     device: torch.device | None = None,
-) -> BatchSource:
+) -> SampleSource:
     indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     if isinstance(dataset, IterableDataset) or not indexed:
         raise InputError(

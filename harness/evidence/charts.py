@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from harness.evidence.curves import Curves, Series
 from harness.evidence.status import Status
-from harness.metrics import rows as metrics
+from harness.metrics import keys
 from harness.runtime import console
 
 POINTS = 1200
@@ -42,11 +42,11 @@ class Drawn:
 
 
 def figure(runs: Sequence[Drawn]) -> Figure:
-    keys = list(dict.fromkeys(key for run in runs for key in run.curves.series))
-    panels = {"Training loss": [key for key in keys if metrics.is_loss(key)]}
-    for key in filter(metrics.is_score, keys):
+    names = list(dict.fromkeys(key for run in runs for key in run.curves.series))
+    panels = {"Training loss": [key for key in names if keys.is_loss(key)]}
+    for key in filter(keys.is_evaluation, names):
         panels.setdefault(key.partition("/")[2].replace("_", " ").capitalize(), []).append(key)
-    panels = dict(list(panels.items())[:6]) | {"Learning rate": [key for key in keys if key == metrics.RATE]}
+    panels = dict(list(panels.items())[:6]) | {"Learning rate": [key for key in names if key == keys.LR]}
     panels = {title: shown for index, (title, shown) in enumerate(panels.items()) if shown or not index}
     columns = max(1, min(3, len(panels) - 1))
     rows = -(-(len(panels) - 1) // columns)
@@ -59,11 +59,11 @@ def figure(runs: Sequence[Drawn]) -> Figure:
     return drawing
 
 
-def _panel(axes: Any, title: str, keys: list[str], runs: Sequence[Drawn], main: bool) -> None:
-    axes.set_title(console.plain(keys[0] if len(keys) == 1 and metrics.is_score(keys[0]) else title))
+def _panel(axes: Any, title: str, names: list[str], runs: Sequence[Drawn], main: bool) -> None:
+    axes.set_title(console.plain(names[0] if len(names) == 1 and keys.is_evaluation(names[0]) else title))
     lowest, highest = np.inf, -np.inf
     for number, run in enumerate(runs):
-        for index, key in enumerate(keys):
+        for index, key in enumerate(names):
             if series := run.curves.series.get(key):
                 colour = COLOURS[(number if len(runs) > 1 else index) % len(COLOURS)]
                 dashes = _DASHES[(index if len(runs) > 1 else 0) % len(_DASHES)]
@@ -79,11 +79,11 @@ def _panel(axes: Any, title: str, keys: list[str], runs: Sequence[Drawn], main: 
             axes.plot(
                 kept, [0] * len(kept), "^", color=colour, ms=6, clip_on=False, transform=axes.get_xaxis_transform()
             )
-    if len(keys) > 1:
-        styles = [(COLOURS[0], _DASHES[i % 4]) if len(runs) > 1 else (COLOURS[i % 8], "-") for i in range(len(keys))]
+    if len(names) > 1:
+        styles = [(COLOURS[0], _DASHES[i % 4]) if len(runs) > 1 else (COLOURS[i % 8], "-") for i in range(len(names))]
         handles = [Line2D([], [], color=colour, ls=dashes) for colour, dashes in styles]
-        axes.legend(handles, [f" {console.plain(key)}" for key in keys], fontsize=8.5)
-    if lowest > 0 and highest > 30 * lowest and any("loss" in key for key in keys):
+        axes.legend(handles, [f" {console.plain(key)}" for key in names], fontsize=8.5)
+    if lowest > 0 and highest > 30 * lowest and any("loss" in key for key in names):
         axes.set_yscale("log")
         axes.yaxis.set_minor_formatter(NullFormatter())
     axes.yaxis.set_major_formatter(lambda value, _: f"{value:.4g}")

@@ -9,7 +9,7 @@ from harness.checkpoint import store
 from harness.checkpoint.manifest import Damaged
 from harness.evidence import curves
 from harness.evidence.curves import Curves, Series
-from harness.run import verdict
+from harness.run import seam
 from harness.run.folder import RunFolder
 from harness.run.history import AttemptRecord
 from harness.runtime import console
@@ -77,12 +77,12 @@ def _faults_in_steps(curve: Curves, first: int, reached: int) -> list[str]:
 def _seam(attempt: AttemptRecord, loss: Series | None) -> SeamFinding:
     assert attempt.seam
     step = attempt.start_step
-    before = loss.between(step - verdict.WINDOW, step) if loss else []
-    after = loss.between(step, step + verdict.WINDOW) if loss else []
+    before = loss.between(step - seam.WINDOW, step) if loss else []
+    after = loss.between(step, step + seam.WINDOW) if loss else []
     jump = False
     if len(before) >= 5 and after and attempt.seam.verdict != "exact":  # an exact one has proved its curve
         # Medians, because one batch may be odd: an epoch's last is often short.
         moved = abs(statistics.median(after[:3]) - statistics.median(before[-3:]))
-        jump = moved > JUMP * verdict.noise(before)
+        jump = moved > JUMP * seam.noise(before)
     sides = (before[-1] if before else None, after[0] if after else None)
     return SeamFinding(attempt.number, step, attempt.seam.verdict, attempt.seam.detail, *sides, jump)

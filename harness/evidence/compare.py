@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness.checkpoint import store
 from harness.checkpoint.manifest import LeafDigests, differing_leaves
-from harness.metrics import rows as metrics
+from harness.metrics import keys, rows
 from harness.metrics.rows import Row
 from harness.run.folder import RunFolder
 from harness.runtime import console
@@ -54,7 +54,7 @@ def compare(first: Trace, second: Trace) -> Comparison:
     equal: list[int] = []
     for one, other in _shared_rows(first.metrics, second.metrics):
         differing = (key for key in one if one[key] != other.get(key, one[key]))
-        if key := next((key for key in differing if metrics.is_loss(key) or metrics.is_rate(key)), None):
+        if key := next((key for key in differing if keys.is_loss(key) or keys.is_lr(key)), None):
             in_rows = {"row_step": one["step"], "key": key, "values": (one[key], other[key])}
             break
         steps += 1
@@ -66,9 +66,9 @@ def compare(first: Trace, second: Trace) -> Comparison:
 
 
 def _shared_rows(first: Path, second: Path) -> Iterator[tuple[Row, Row]]:
-    others = filter(None, metrics.read(second))
+    others = filter(None, rows.read(second))
     other = next(others, None)
-    for row in filter(None, metrics.read(first)):
+    for row in filter(None, rows.read(first)):
         while other and other["step"] < row["step"]:
             other = next(others, None)
         if other is None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.metrics import rows as metrics
+from harness.metrics import keys, rows
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,14 @@ class Curves:
 
     @property
     def loss(self) -> Series | None:
-        key = metrics.main_loss(self.series)
+        key = keys.main_loss(self.series)
         return self.series[key] if key else None
 
 
 def read(path: Path) -> Curves:
     steps, damaged = array("d"), []
     columns: dict[str, array[float]] = defaultdict(lambda: array("d"))  # step, value, step, value...
-    for number, row in enumerate(metrics.read(path), 1):
+    for number, row in enumerate(rows.read(path), 1):
         if row is None:
             damaged.append(number)
             continue

@@ -2,13 +2,11 @@
 
 import functools
 import json
-import os
 import pickle
 import random
-import signal
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +21,7 @@ from harness.config.schema import Config
 from harness.data.sources import DatasetSource
 from harness.evidence import scratch
 from harness.evidence.compare import Comparison, Trace, compare
-from harness.metrics import rows as metrics
+from harness.metrics import keys
 from harness.run.folder import RunFolder
 from harness.runtime import console
 from harness.runtime.errors import InputError
@@ -52,24 +50,23 @@ class _Witness:
     began: float | None = None
 
     def __call__(self, trainer: Trainer) -> None:
-        attempt = trainer.attempt
-        seen = {"state": attempt.state.leaves(), "loose": dict(_loose_values(trainer))}
-        path = self.folder / f"state-{attempt.step}.json"
+        run = trainer.run
+        seen = {"state": run.state.leaves(), "loose": dict(_loose_values(trainer))}
+        path = self.folder / f"state-{run.step}.json"
         first_time = not path.exists()
         path.write_text(json.dumps(seen))
-        self.began, done = self.began or time.monotonic(), attempt.step - attempt.origin.step
+        self.began, done = self.began or time.monotonic(), run.step - run.origin.step
+        if first_time and run.step in self.kills:
+            scratch.kill(run)
         if self.limit and (done >= self.limit or (done >= FEWEST_STEPS and time.monotonic() - self.began > SECONDS)):
-            attempt.stop_at = attempt.step
-        if first_time and attempt.step in self.kills:
-            attempt.settle()
-            os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
+            run.pause()
 
 
 def drill(config: Config, announce: bool) -> Result:
     say = console.say if announce else lambda line: None
     with tempfile.TemporaryDirectory(prefix="harness-drill-") as temporary:
 
-        def train(name: str, stops: list[int | None], every: int | None = None, **plan: Any) -> RunFolder:
+        def train(name: str, stops: Sequence[int | None], every: int | None = None, **plan: Any) -> RunFolder:
             folder = scratch.new_run(Path(temporary, name), config)
             for stop_at in stops:
                 witness = _Witness(folder.path, **plan)
@@ -87,9 +84,9 @@ def drill(config: Config, announce: bool) -> Result:
         if (comparison := compare(_trace(straight), _trace(again))).step is not None:
             return Result("not repeatable", comparison, [], _why_not_repeatable(config))
         kills = sorted({first + count // 3 + 1, first + 2 * count // 3})
-        pause = first + (5 * count) // 6
+        pause = max(first + (5 * count) // 6, kills[-1] + 1)
         say(f"Training them once more: killed after steps {' and '.join(map(str, kills))}, paused at {pause}.")
-        killed = train("killed", [pause, last], max(2, count // 5), kills=tuple(kills))
+        killed = train("killed", sorted({pause, last}), max(2, count // 5), kills=tuple(kills))
         if (comparison := compare(_trace(straight), _trace(killed))).step is not None:
             return Result("not resumable", comparison, kills, _why_not_resumable(comparison, straight, killed))
         return Result("resumable", comparison, kills)
@@ -123,7 +120,7 @@ def _why_not_resumable(comparison: Comparison, straight: RunFolder, killed: RunF
             f"{console.some(loose, 3)} changes during training, and is in no state_dict. Make it a buffer, or "
             "return it from get_extra_state. A dataset must not keep state at all."
         )
-    if comparison.key and metrics.is_rate(comparison.key):
+    if comparison.key and keys.is_lr(comparison.key):
         return "The scheduler keeps something outside its state_dict. Add it there."
     return (
         "Something changes during training, and is in no state_dict: a global counter, a cache, or a generator "
@@ -136,7 +133,7 @@ def _loose_values(trainer: Trainer) -> Iterator[tuple[str, str]]:
     owners: dict[str, Any] = {
         f"model.{name}".rstrip("."): one for name, one in trainer.task_module.model.named_modules()
     }
-    owners.update(task=trainer.task, **trainer.attempt.state.of_kind("optimizer"))
+    owners.update(task=trainer.task, **trainer.run.state.of_kind("optimizer"))
     if isinstance(source := trainer.data.train.source, DatasetSource):
         owners["data.train"] = source.dataset
     for owner, one in owners.items():

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import logging
+import os
+import signal
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from harness.config.settings import settings_of
 from harness.launch import single
 from harness.launch.supervisor import Supervisor
 from harness.run.folder import RunFolder
+from harness.run.run import Run
 from harness.runtime import console, signals
 from harness.runtime.errors import InputError, RunError
 from harness.training.trainer import Trainer
@@ -32,6 +35,12 @@ def new_run(path: Path, config: Config) -> RunFolder:
     path.mkdir()
     (folder := RunFolder(path)).create(settings_of(config))
     return folder
+
+
+def kill(run: Run) -> None:
+    """Die as from `kill -9`, once the rows are written that a resume will repeat."""
+    run.flush()
+    os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
 
 
 def train(

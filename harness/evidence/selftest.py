@@ -2,7 +2,6 @@
 
 import functools
 import os
-import signal
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -127,13 +126,12 @@ def _train(jobs: Sequence[_Job], heartbeat: Heartbeat) -> None:
 
 
 def _kill(trainer: Trainer) -> None:
-    if trainer.attempt.step == KILL_AFTER:
-        trainer.attempt.settle()
-        os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
+    if trainer.run.step == KILL_AFTER:
+        scratch.kill(trainer.run)
 
 
 def _require_state_on_device(trainer: Trainer) -> None:
-    for optimizer in trainer.attempt.state.of_kind("optimizer").values():
+    for optimizer in trainer.run.state.of_kind("optimizer").values():
         for key, value in (item for state in optimizer.state.values() for item in state.items()):
             if key != "step" and torch.is_tensor(value) and value.device != trainer.device:
                 raise RunError(f"the optimizer's {key} is on {value.device}")

@@ -5,8 +5,8 @@ import itertools
 from typing import Any
 
 from harness.checkpoint import manifest, store
-from harness.metrics import rows as metrics
-from harness.run import history, verdict
+from harness.metrics import keys, rows
+from harness.run import history
 from harness.run.folder import RunFolder
 from harness.run.history import AttemptRecord
 from harness.runtime.errors import InputError
@@ -16,11 +16,11 @@ Status = dict[str, Any]
 
 def of(folder: RunFolder) -> Status:
     running, attempts, steps = folder.in_use(), folder.history(), store.steps(folder.checkpoints)
-    row = next(iter(metrics.last_rows(folder.metrics, 1)), {})
+    row = next(iter(rows.last_rows(folder.metrics, 1)), {})
     last = attempts[-1] if attempts else None
     if last and last.state is None and not running:
-        attempts[-1] = last = verdict.abandoned(last, folder.metrics)
-    loss = metrics.main_loss(row)
+        attempts[-1] = last = history.abandoned(last, folder.metrics)
+    loss = keys.main_loss(row)
     return {
         "dir": str(folder),
         "state": "running" if running else last.state if last else "crashed",
@@ -48,7 +48,7 @@ def rank(status: Status) -> tuple[int, float]:
 def _best_saved(folder: RunFolder, steps: list[int]) -> dict[str, Any] | None:
     for step in reversed(steps):
         with contextlib.suppress(manifest.Damaged, InputError):
-            return manifest.read(store.path_of(folder.checkpoints, step)).notes.get("best")
+            return manifest.read(store.path_of(folder.checkpoints, step)).notes.best
     return None
 
 

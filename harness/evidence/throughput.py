@@ -60,7 +60,7 @@ def measure(root: Path, device_name: str) -> Speed:
     def after_step(trainer: Trainer) -> None:
         if watch.lap():
             speeds.append(Speed(watch.speed, _plain(trainer), trainer.config.precision, size, BATCH))
-            trainer.attempt.stop_at = trainer.attempt.step
+            trainer.run.pause()
 
     folder = scratch.new_run(root / "timed", config)
     ending = process.reported(lambda: single.attempt(folder, config, Heartbeat(), after_step, quiet=True))
@@ -71,7 +71,7 @@ def measure(root: Path, device_name: str) -> Speed:
 
 def _plain(trainer: Trainer) -> float:
     """One batch that is on the device already, so this loop loads and logs nothing."""
-    model, optimizer = trainer.task_module.model, trainer.attempt.state.objects["optimizer"]
+    model, optimizer = trainer.task_module.model, trainer.run.state.objects["optimizer"]
     device, precision = trainer.device, trainer.config.precision
     images, labels = trainer.data.train.first(BATCH)
     scaler, watch = torch.amp.GradScaler(device.type, enabled=precision == "fp16"), _Stopwatch(device)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from harness.metrics import rows as metrics
+from harness.metrics import keys
 from harness.metrics.rows import Row
 from harness.runtime import console, files
 
@@ -27,7 +27,7 @@ class Epochs:
         totals = self.totals
         totals["step"] = row["step"]
         totals["seconds"] += seconds
-        if (loss := row.get(metrics.LOSS)) is not None:
+        if (loss := row.get(keys.LOSS)) is not None:
             totals["loss"] += loss
             totals["losses"] += 1
 

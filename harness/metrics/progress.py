@@ -6,12 +6,12 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from harness.metrics import rows as metrics
+from harness.metrics import keys
 from harness.metrics.rows import Row
 from harness.runtime import console
 
 
-def scores_text(scores: Mapping[str, float]) -> str:
+def metrics_text(scores: Mapping[str, float]) -> str:
     return "  ".join(f"{key} {value:.4g}" for key, value in scores.items())
 
 
@@ -22,15 +22,15 @@ class Progress:
         self._first: tuple[int, float] | None = None  # the first step is slow, and says little of the rest
         self._bar = _start_bar(step, total) if sys.stdout.isatty() else None
 
-    def show(self, row: Row, samples_per_second: float, last: bool = False) -> None:
+    def show(self, row: Row, speed: str, last: bool = False) -> None:
         now, step, first = time.monotonic(), row["step"], self._first is None
         self._first = first_step, first_time = self._first or (step, now)
         parts = [f"epoch {row['epoch']}"]
-        if key := metrics.main_loss(row):
+        if key := keys.main_loss(row):
             parts.append(f"loss {row[key]:.4f}")
-        if metrics.RATE in row:
-            parts.append(f"lr {row[metrics.RATE]:.3g}")
-        parts.append(f"{samples_per_second:,.{0 if samples_per_second >= 100 else 1}f} samples/s")
+        if keys.LR in row:
+            parts.append(f"lr {row[keys.LR]:.3g}")
+        parts.append(speed)
         if self.total and first_step < step < self.total:
             left = (self.total - step) * (now - first_time) / (step - first_step)
             parts.append(f"{console.duration(left)} left")
@@ -38,7 +38,7 @@ class Progress:
             with contextlib.suppress(OSError):  # the terminal may have gone
                 self._bar.update(self._bar.task_ids[0], completed=step, total=self.total, description="  ".join(parts))
                 self._bar.refresh()
-        scores, quiet = scores_text({key: row[key] for key in filter(metrics.is_score, row)}), now - self._said
+        scores, quiet = metrics_text({key: row[key] for key in filter(keys.is_evaluation, row)}), now - self._said
         routine = not self._bar and (first or last or quiet >= min(60, max(2, (now - self._began) / 10)))
         if routine or (scores and quiet >= 1 and not last):
             shown = parts[:1] if self._bar else parts

@@ -12,10 +12,6 @@ from harness.runtime import files
 
 Row = dict[str, Any]
 
-LOSS = "train/loss"
-RATE = "train/lr"
-
-_MEASURED = re.compile(r"time|sec|speed|per_|_ms|mem|throughput", re.IGNORECASE)
 _encode = json.JSONEncoder(allow_nan=False).encode
 
 
@@ -24,27 +20,6 @@ def encode(row: Row) -> bytes:
         return (_encode(row) + "\n").encode()
     except ValueError:  # JSON has no NaN or infinity
         return encode({key: value if math.isfinite(value) else None for key, value in row.items()})
-
-
-def is_loss(key: str) -> bool:
-    return key.startswith("train/") and "loss" in key.lower()
-
-
-def is_rate(key: str) -> bool:
-    return key.startswith("train/") and key.endswith("/lr")
-
-
-def is_score(key: str) -> bool:
-    """Whether a key is about the model but not about one update."""
-    return "/" in key and not key.startswith(("train/", "work/"))
-
-
-def main_loss(row: Mapping[str, Any]) -> str | None:
-    """The key of the training loss. A user's loop may call it anything, so the first likely value will do."""
-    if LOSS in row:
-        return LOSS
-    likely = (key for key in row if key.startswith("train/") and not is_rate(key) and not _MEASURED.search(key))
-    return next(filter(is_loss, row), None) or next(likely, None)
 
 
 def _is_row(record: Any) -> bool:

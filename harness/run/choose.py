@@ -31,7 +31,7 @@ def checkpoint_at(given: str | Path, best: bool = False) -> tuple[Path, Manifest
 
 
 def _best(run: RunFolder, newest: Manifest) -> Path:
-    if not (best := newest.notes.get("best")):
+    if not (best := newest.notes.best):
         raise InputError(f"{run} has no validation score, so no checkpoint is the best. Drop --best.")
     if not (path := store.path_of(run.checkpoints, best["step"])).is_dir():
         raise InputError(
@@ -39,9 +39,3 @@ def _best(run: RunFolder, newest: Manifest) -> Path:
             "Name one of its checkpoints instead."
         )
     return path
-
-
-def only(found: Manifest, kind: str, usual: str) -> str | None:
-    """The name of the entry of a kind. A user's own loop may not have given it the usual one."""
-    names = [name for name, one in found.kinds.items() if one == kind and (name != "ema" or usual == "ema")]
-    return usual if usual in names else names[0] if len(names) == 1 else None

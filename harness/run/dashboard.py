@@ -5,28 +5,28 @@ import time
 
 from harness.config import schema, yaml_files
 from harness.config.settings import Settings, class_of, flatten, show
-from harness.metrics import rows as metrics
-from harness.metrics import tensorboard
+from harness.metrics import rows, tensorboard
 from harness.run import history
-from harness.run.options import RunOptions
+from harness.run.folder import RunFolder
 
 
-class Dashboard:
-    def __init__(self, options: RunOptions, step: int) -> None:
-        self._folder = folder = options.folder
-        # Earlier attempts may have run without TensorBoard, or its files may have been left behind.
-        unseen = itertools.takewhile(lambda one: not one.tensorboard, reversed(folder.history()))
-        seen = min([step, *(one.start_step for one in unseen)])
-        seen = seen if tensorboard.has_events(folder.tensorboard) else 0
-        self.board = tensorboard.Board(folder.tensorboard, seen + 1 if seen else 0)
-        if seen < step:
-            now, rows = time.time(), metrics.read(folder.metrics)
-            self.board.rows((now, row) for row in rows if row and row["step"] > seen)
-        self.board.text("config", yaml_files.dump(options.settings).splitlines())
-        self.board.hparams(_hyperparameters(options.settings), f"{folder.path.parent.name}/{folder.path.name}")
+def open_board(folder: RunFolder, settings: Settings, step: int) -> tensorboard.Board:
+    # Earlier attempts may have run without TensorBoard, or its files may have been left behind.
+    unseen = itertools.takewhile(lambda one: not one.tensorboard, reversed(folder.history()))
+    seen = min([step, *(one.start_step for one in unseen)])
+    seen = seen if tensorboard.has_events(folder.tensorboard) else 0
+    board = tensorboard.Board(folder.tensorboard, seen + 1 if seen else 0)
+    if seen < step:
+        now = time.time()
+        board.rows((now, row) for row in rows.read(folder.metrics) if row and row["step"] > seen)
+    board.text("config", yaml_files.dump(settings).splitlines())
+    board.hparams(_hyperparameters(settings), f"{folder.path.parent.name}/{folder.path.name}")
+    return board
 
-    def show_seams(self) -> None:
-        self.board.text("seams", [history.summary(one) for one in self._folder.history()])
+
+def show_seams(board: tensorboard.Board | None, folder: RunFolder) -> None:
+    if board:
+        board.text("seams", [history.summary(one) for one in folder.history()])
 
 
 def _hyperparameters(settings: Settings) -> dict[str, bool | int | float | str]:

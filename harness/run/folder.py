@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from harness.checkpoint import store
+from harness.checkpoint.manifest import Manifest
 from harness.config import yaml_files
 from harness.config.settings import Settings, override
 from harness.run import history
 from harness.run.history import AttemptRecord
 from harness.runtime import console, locks
-from harness.runtime.errors import InputError
+from harness.runtime.errors import InputError, RunError
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,16 @@ class RunFolder:
     def numerics(self) -> dict[str, Any]:
         """Those of the latest attempt."""
         return next((attempt.numerics for attempt in reversed(self.history())), {})
+
+    def newest_checkpoint(self) -> Manifest | None:
+        """The one to go on from. Damaged ones that are newer are set aside."""
+        found = store.newest_good(self.checkpoints, self.set_aside)
+        if found is None and (attempts := self.history()):
+            first = attempts[0].start_step
+            if any(one.start_step > first or one.state in ("finished", "stopped") for one in attempts):
+                raise RunError(f"The checkpoints of {self} are gone. Put them back, or start a new run.")
+            console.warn(f"{self} has no checkpoint, so it starts again from step {first}.")
+        return found
 
     def resume_command(self) -> str:
         return console.command("train", override("resume", self.path.as_posix()))

@@ -1,12 +1,14 @@
 """attempts.jsonl: the start, seam and end of each attempt, as one event a line."""
 
 import contextlib
+import dataclasses
 import datetime
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from harness.metrics import rows
 from harness.runtime import console, files
 
 VANISHED = "killed, or the machine went down"
@@ -46,6 +48,14 @@ def summary(attempt: AttemptRecord) -> str:
     if attempt.state:
         line += f"; {attempt.state} at step {attempt.end_step}"
     return line + (f" ({attempt.cause})" if attempt.cause and attempt.cause != attempt.state else "")
+
+
+def abandoned(attempt: AttemptRecord, curve: Path) -> AttemptRecord:
+    """The record of an attempt that was killed together with whatever could have recorded its end."""
+    step, time = attempt.start_step, attempt.started
+    if (last := rows.last_rows(curve, 1)) and last[0].get("attempt") == attempt.number:
+        step, time = last[0]["step"], timestamp(curve.stat().st_mtime)
+    return dataclasses.replace(attempt, end_step=step, end_time=time, state="crashed", cause=VANISHED)
 
 
 def timestamp(seconds: float | None = None) -> str:

@@ -1,5 +1,7 @@
 """What a user's loop carries from one batch to the next, although no state_dict holds it."""
 
+import contextlib
+import functools
 from typing import Any
 
 import torch
@@ -7,6 +9,7 @@ from torch import nn
 
 from harness.checkpoint import optimizers
 from harness.checkpoint.state import State
+from harness.metrics import keys
 
 NAME = "_leftovers"
 
@@ -16,15 +19,37 @@ class LoopState:
 
     def __init__(self, state: State) -> None:
         self._state = state
-        self.stepped: set[str] = set()  # the optimizers that have stepped in the latest batch
-        self._hooks = [
-            optimizer.register_step_post_hook(lambda *_, name=name: self.stepped.add(name))
-            for name, optimizer in state.of_kind("optimizer").items()
-        ]
+        self.stepped: set[str] = set()  # the optimizers that stepped in the last step that has ended
+        self.stepping: set[str] = set()  # and those that have since
+        self.used_lr: float | None = None  # the first optimizer's, at its latest step
 
-    def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+    def watch(self, names: list[str], hooks: contextlib.ExitStack) -> None:
+        for name in (name for name in names if self._state.kinds[name] == "optimizer"):
+            hook = functools.partial(self._note_step, name, first=name == next(iter(self._optimizers())))
+            hooks.callback(self._state.objects[name].register_step_post_hook(hook).remove)
+
+    def _note_step(self, name: str, *_: object, first: bool) -> None:
+        self.stepping.add(name)
+        if first:
+            self.used_lr = self.lr()
+
+    def _optimizers(self) -> dict[str, Any]:
+        return self._state.of_kind("optimizer")
+
+    def lr(self) -> float | None:
+        first = next(iter(self._optimizers().values()), None)
+        return float(first.param_groups[0]["lr"]) if first and "lr" in first.param_groups[0] else None
+
+    def end_step(self) -> dict[str, float]:
+        """Gives what is logged for the loop."""
+        self.stepped, self.stepping, used, self.used_lr = self.stepping, set(), self.used_lr, None
+        return {} if used is None else {keys.LR: used}
+
+    @property
+    def accumulating(self) -> bool:
+        """Whether the last step left gradients for a later one."""
+        trained = (one for optimizer in self._optimizers().values() for one in optimizers.parameters(optimizer))
+        return not self.stepped and any(parameter.grad is not None for parameter in trained)
 
     def _modules(self) -> dict[str, nn.Module]:
         tracked = self._state.of_kind("module").items()

@@ -1,7 +1,11 @@
-"""What an attempt is told before it starts."""
+"""What a `Run` is told before it starts."""
 
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+
+import torch
 
 from harness.config.schema import CheckpointConfig, LogConfig
 from harness.config.settings import Settings
@@ -12,7 +16,7 @@ from harness.runtime.ranks import Ranks
 
 @dataclass(frozen=True)
 class RunOptions:
-    folder: RunFolder  # locked by the caller
+    folder: RunFolder
     settings: Settings  # for config.yaml
     seed: int
     checkpoint: CheckpointConfig
@@ -20,7 +24,13 @@ class RunOptions:
     monitor: str | None
     mode: str | None
     how_to_continue: str
+    deterministic: bool = True
+    threads: int | None = None
+    script: bool = False  # a user's loop, not the trainer's
+    device: torch.device | None = None  # unless it is that of the tracked parameters
+    stop_at: int | None = None
     numerics: dict[str, Any] = field(default_factory=dict)  # those that only the caller knows
     sharded: bool = False
     ranks: Ranks = field(default_factory=Ranks)
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
+    clock: Callable[[], float] = time.monotonic

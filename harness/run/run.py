@@ -1,47 +1,40 @@
-"""`harness.Run`: exact resume for a training loop that the user wrote."""
+"""`Run`: the one door to a run, for the trainer's loop and for a user's."""
 
 import contextlib
+import dataclasses
 import os
-import weakref
-from collections.abc import Callable, Generator, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import torch
-
-from harness.config import schema
-from harness.config.settings import compare_flat, flatten, is_own_loop
-from harness.config.validate import section
-from harness.data import sources
-from harness.data.order import Batching, Position
-from harness.metrics import rows as metrics
-from harness.run import arguments, loop_state
+from harness.checkpoint.checkpointer import Checkpointer, Snapshot
+from harness.checkpoint.manifest import Manifest
+from harness.checkpoint.notes import Notes
+from harness.checkpoint.state import State
+from harness.data.batches import Cursor
+from harness.data.order import Position
+from harness.metrics import keys
+from harness.metrics.best import BestTracker
+from harness.run import loop_state, script
 from harness.run.attempt import Attempt
-from harness.run.folder import RunFolder
-from harness.run.loop import Loop
+from harness.run.ending import Paused, ending_of
+from harness.run.epochs import Batches, EpochLoop
+from harness.run.loop_state import LoopState
 from harness.run.options import RunOptions
-from harness.runtime import console, devices, seeding, signals
-from harness.runtime.errors import InputError
+from harness.runtime import console, devices, signals
+from harness.runtime.errors import InputError, NonFinite, RunError
+from harness.runtime.seeding import Seeder
 
-
-class _Batches:
-    def __init__(self, start: Callable[[], Iterator[Any]], count: int) -> None:
-        self._start, self._count = start, count
-
-    def __iter__(self) -> Iterator[Any]:
-        return self._start()
-
-    def __len__(self) -> int:
-        """That of a whole epoch."""
-        return self._count
+ACCUMULATION_SECONDS = 10.0  # for which a save or a stop waits for the optimizer's next step
 
 
 class Run:
     """A run in the folder `path`. It starts if the folder is new, and continues if not.
 
-    `recipe` holds what must stay the same throughout, such as the rate. The other options are the
+    `recipe` holds what must stay the same throughout, such as the learning rate. The other options are the
     trainer's `checkpoint.*`, `eval.*`, `log.*` and `trainer.deterministic`.
     """
+
+    _entered = _begun = _finished = False
 
     def __init__(
         self,
@@ -60,129 +53,142 @@ class Run:
         tensorboard: bool = True,
         deterministic: bool = True,
     ) -> None:
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            raise InputError("Run is for one process. Under torchrun, use: -m harness train strategy=ddp")
-        folder = RunFolder(Path(path).expanduser())
-        saving = {"every_steps": every_steps, "every_seconds": every_seconds, "keep_last": keep_last}
-        checkpoint = section(schema.CheckpointConfig, {**saving, "keep_every": keep_every, "keep_best": keep_best}, "")
-        log = section(schema.LogConfig, {"progress": progress, "tensorboard": tensorboard}, "")
-        scoring = section(schema.EvalConfig, {"monitor": monitor, "mode": mode, "test": True}, "")
-        settings = {"name": folder.path.absolute().name, "seed": int(seed), "recipe": arguments.plain(recipe or {})}
-        settings.update(checkpoint=vars(checkpoint), eval={"monitor": monitor, "mode": mode}, log=vars(log))
-        how = "run the script again"
-        self._terms = RunOptions(folder, settings, int(seed), checkpoint, log, scoring.monitor, scoring.mode, how)
-        self._deterministic = deterministic
-        self._entered: Attempt | None = None
-        self._loop: Loop | None = None
-        self._epochs = 0
-        self._batched: int | None = None  # the last epoch whose batches were asked for
-        self._iterator: Callable[[], Generator[Any, None, None] | None] = lambda: None
-        self._over = self._logged = False
+        saving = {"every_steps": every_steps, "every_seconds": every_seconds}
+        saving.update(keep_last=keep_last, keep_every=keep_every, keep_best=keep_best)
+        best, log = {"monitor": monitor, "mode": mode}, {"progress": progress, "tensorboard": tensorboard}
+        self.options = script.options(path, seed, recipe, saving, best, log, deterministic)
+
+    @classmethod
+    def of(cls, options: RunOptions) -> "Run":
+        """For the trainer, whose launcher has made the folder and holds its lock."""
+        run = cls.__new__(cls)
+        run.options = options
+        return run
+
+    # Starting
 
     def __enter__(self) -> "Run":
-        folder = self._terms.folder
-        if not (folder.is_run() or folder.is_vacant()):
-            raise InputError(f"{folder} holds other files. Give the run a new or empty folder.")
+        options = self.options
         with contextlib.ExitStack() as stack:
-            stack.enter_context(folder.locked())
-            if folder.is_run():
-                self._require_same_recipe()
-            else:
-                folder.create(self._terms.settings)
-            stack.enter_context(console.copied_to(folder.log))
-            stack.enter_context(devices.numerics(self._deterministic, torch.get_num_threads()))
-            self._entered = Attempt(self._terms)
-            stack.push(lambda kind, error, traceback: self._attempt.close(None if self._over else error))
+            if options.script:
+                stack.enter_context(script.opened(options))
+            stack.enter_context(devices.numerics(options.deterministic, options.threads))
+            with options.heartbeat.patient():
+                self.resumed = options.ranks.on_rank0(options.folder.newest_checkpoint)
             self._stack = stack.pop_all()
-        present = devices.seeders([devices.resolve("auto")])
-        seeding.Seeder(self._terms.seed, "setup", devices=present).reseed()
+        self.state = State(options.folder.checkpoints, self.resumed)
+        self.notes = dataclasses.replace(self.resumed.notes, scores={}) if self.resumed else Notes()
+        self.origin = Position(**self.resumed.origin) if self.resumed else Position()
+        at = self.resumed or self.origin
+        self._step, self.cursor = at.step, Cursor(at.epoch, at.offset)
+        self.best = BestTracker(options.monitor, options.mode, self.notes.best)
+        self.total: int | None = None
+        self._values: dict[str, Any] = {}  # of the row that is being made
+        self._loop_state = LoopState(self.state) if options.script else None
+        self._epochs: EpochLoop | None = None
+        self._attempt: Attempt | None = None  # rank 0's alone, which decides for the others
+        self._failure: RunError | None = None
+        self._owed_since: float | None = None  # a save or a stop that waits for the optimizer's next step
+        self._entered, self._begun, self._finished = True, False, False
+        if options.script:
+            Seeder(options.seed, "setup", devices=devices.seeders([devices.resolve("auto")])).reseed()
         return self
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        if error is not None and not (isinstance(error, SystemExit) and not error.code):
-            self._stack.__exit__(kind, error, traceback)
-            return
-        with self._stack:
-            if self._loop and not self._over:
-                self._leave_early()
-
-    def _require_same_recipe(self) -> None:
-        folder, new = self._terms.folder, self._terms.settings
-        if not is_own_loop(old := folder.settings()):
-            raise InputError(f"{folder} is the trainer's. Continue it with: {folder.resume_command()}")
-        pair = ({"seed": one.get("seed"), **flatten(one["recipe"] or {})} for one in (old, new))
-        if changed := compare_flat(*pair):
-            raise InputError(
-                f"The recipe of {folder} has changed: {'; '.join(map(str, changed))}. "
-                "Put it back, or give the new run a folder of its own."
-            )
-
-    @property
-    def _attempt(self) -> Attempt:
-        if self._entered is None:
+    def _require_entered(self) -> None:
+        if not self._entered:
             raise InputError("A Run works inside its with-block: with Run(path) as run: ...")
-        return self._entered
+
+    def start_from(self, origin: Position) -> None:
+        """Begin a new run where its parent stood."""
+        self.origin, self._step, self.cursor = origin, origin.step, Cursor(origin.epoch, origin.offset)
+
+    def track(self, **objects: Any) -> None:
+        """Save these objects in each checkpoint, and restore them now if there is one."""
+        self._require_entered()
+        if self._begun:
+            raise InputError(f"{', '.join(objects)} is tracked too late. Track everything before the loop.")
+        names = self.state.add(objects)
+        if self._loop_state:
+            script.note_constructors(self.notes, self.state, names)
+            self._loop_state.watch(names, self._stack)
+        self.state.restore_all(names)
+
+    def begin(self, total: int | None = None) -> None:
+        """Verify the restored state, take the run over, and seed the next step. Until now nothing was changed."""
+        if not self._begun:
+            self._take_over(total)
+            if not self.resumed:
+                self.save()
+        elif total:
+            self.expect(total)
+        self._seeder.reseed(self._step + 1)
+        if self._step == self.options.stop_at:
+            self.pause()
+
+    def _take_over(self, total: int | None) -> None:
+        self._require_entered()
+        options, state = self.options, self.state
+        if not state.objects:
+            raise InputError("Nothing is tracked. Call run.track(model=model, optimizer=optimizer) first.")
+        used = [options.device] if options.device else [one.device for _, one in state.named_parameters()]
+        device = used[0] if used else devices.CPU
+        if self._loop_state:
+            console.say(f"Run {options.folder} on {device}, from step {self._step}")
+            state.restore_all(state.add({loop_state.NAME: self._loop_state}))
+            self.notes.own_batches = self._epochs is None
+        differing = state.verify()
+        self.total, self.seed_devices = total, devices.seeders(used)
+        self._seeder = Seeder(options.seed, "step", options.ranks.rank, devices=self.seed_devices)
+        self._signals = self._stack.enter_context(signals.StopSignals())
+        self._checkpointer = Checkpointer(
+            options.folder.checkpoints,
+            options.checkpoint,
+            self.best.cost,
+            self.resumed,
+            state.buffers(),
+            options.ranks.new_host_group() if options.sharded else None,
+            options.clock,
+        )
+        options.heartbeat.step, options.heartbeat.begun, self._begun = self._step, True, True
+
+        def start() -> None:
+            at = Position(self._step, self.cursor.epoch, self.cursor.offset)
+            self._attempt = Attempt(options, device, at, total, self.notes.epoch, differing)
+
+        try:
+            options.ranks.on_rank0(start)
+        except OSError as problem:
+            raise RunError(f"Cannot write to {options.folder}: {problem}. Make room, and run it again.") from None
+
+    def expect(self, total: int) -> None:
+        """Give the run's length, if `begin` did not know it."""
+        if self._attempt:
+            self._attempt.expect(total)
+
+    # Stepping
 
     @property
     def step(self) -> int:
-        """The number of updates that are complete."""
-        return self._attempt.step
+        """The number of steps that are complete."""
+        if not self._begun:
+            self._require_entered()
+            if self.notes.own_batches and self.state.untracked() == [loop_state.NAME]:
+                self.begin()  # in `while run.step < n`, nothing else comes before a resumed loop's first step
+        return self._step + (self._epochs.holds_step if self._epochs else 0)
 
     @property
     def epoch(self) -> int:
         """The current epoch, counted from 0."""
-        return self._attempt.epoch
-
-    def track(self, **objects: Any) -> None:
-        """Save these objects in each checkpoint, and restore them now if there is one."""
-        self._attempt.track(**objects)
+        self._require_entered()
+        return self.cursor.epoch
 
     def epochs(self, count: int) -> Iterator[int]:
         """The numbers of the epochs that are left, of `count` in all."""
-        attempt = self._attempt
-        if self._loop:
+        self._require_entered()
+        if self._begun or not self._loop_state:
             raise InputError("A run has one loop over run.epochs. Choose a phase inside it, by the epoch.")
-        if not attempt.state.objects:
-            raise InputError("Nothing is tracked. Call run.track(model=model, optimizer=optimizer) first.")
-        used = [parameter.device for _, parameter in attempt.state.named_parameters()] or [devices.CPU]
-        console.say(f"Run {self._terms.folder} on {used[0]}, from step {self.step}")
-        self._leftovers = loop_state.LoopState(attempt.state)
-        self._stack.callback(self._leftovers.close)
-        attempt.track(**{loop_state.NAME: self._leftovers})
-        attempt.begin(used[0])
-        self._loop, self._epochs = Loop(attempt, used), count
-        if count <= attempt.notes.get("left_early", -1):
-            console.say(f"The script left its loop at step {self.step}. Ask for more epochs to go on.")
-        else:
-            attempt.notes.pop("left_early", None)
-            for epoch in self._loop.epochs(count):
-                yield epoch
-                self._close_batches()
-                if self._batched != epoch:
-                    raise InputError(f"Epoch {epoch} took no batch from run.batches. Use that for the DataLoader.")
-        self._finish()
-
-    def _close_batches(self) -> None:
-        """Count a step that was left by `break`, even if the script still holds the iterator."""
-        if unfinished := self._iterator():
-            unfinished.close()
-
-    def _leave_early(self) -> None:
-        assert self._loop
-        self._close_batches()
-        self._attempt.notes["left_early"] = self._epochs
-        self._loop.record(last=True)
-        if self._batched == self.epoch and self._loop.used_up:
-            self._attempt.end_epoch()
-        self._finish()
-
-    def _finish(self) -> None:
-        assert self._loop
-        late = self._attempt.finish()
-        self._over = True
-        self._amend(self._loop.values)
-        if late:
-            raise signals.Stopped(late)
+        self._epochs = EpochLoop(self, self._loop_state, count)
+        yield from self._epochs
 
     def batches(
         self,
@@ -193,74 +199,189 @@ class Run:
         drop_last: bool = False,
         num_workers: int = 0,
         collate_fn: Callable[[list[Any]], Any] | None = None,
-    ) -> "_Batches":
+    ) -> Batches:
         """Like a DataLoader, but it gives only the batches that are left in the epoch. Each is one step."""
-        if batch_size < 1:
-            raise InputError(f"batch_size must be a whole number from 1, not {batch_size}.")
+        return Batches(lambda: self._epochs, dataset, batch_size, shuffle, drop_last, num_workers, collate_fn)
 
-        def source() -> sources.BatchSource:  # anew for each epoch, so that workers see the dataset as it is now
-            return sources.of_dataset(dataset, self._terms.seed, num_workers, collate_fn)
-
-        def start() -> Iterator[Any]:
-            iterator = self._steps(fresh := source(), Batching(len(fresh), batch_size, drop_last, shuffle))
-            self._iterator = weakref.ref(iterator)
-            return iterator
-
-        return _Batches(start, Batching(len(source()), batch_size, drop_last).count())
-
-    def _steps(self, source: sources.BatchSource, batching: Batching) -> Generator[Any, None, None]:
-        attempt, loop = self._attempt, self._loop
-        if loop is None or self._over or self._batched == self.epoch:
-            raise InputError("Go through run.batches once in each of run.epochs. To validate, use a DataLoader.")
-        if changed := compare_flat(attempt.notes.setdefault("data", vars(batching)), vars(batching)):
-            raise InputError(
-                f"The batches of {self._terms.folder} have changed: {'; '.join(map(str, changed))}. "
-                "They must be the same throughout a run. Put them back, or start another run."
-            )
-        if self._batched is None:
-            attempt.expect(batching.steps_by(self._epochs, Position(self.step, self.epoch, attempt.offset)))
-            self._undo_start_of_epoch(loop)
-        self._batched = self.epoch
-        optimizer = next(iter(attempt.state.of_kind("optimizer").values()), None)
-        steps = loop.steps(batching, source.batches)
-        for batch in steps:
-            self._logged = False
-            before, self._leftovers.stepped = self._leftovers.stepped, set()
-            if optimizer and "lr" in optimizer.param_groups[0]:
-                loop.values[metrics.RATE] = float(optimizer.param_groups[0]["lr"])
-            try:
-                yield batch
-            except GeneratorExit:  # a break. If the step got as far as an update or a log, it took place
-                steps.close()
-                if self._logged or self._leftovers.stepped:
-                    loop.count_step()
-                else:
-                    self._leftovers.stepped = before
-                    loop.values.pop(metrics.RATE, None)
-                raise
-
-    def _undo_start_of_epoch(self, loop: Loop) -> None:
-        """The code above the batches has now run twice in this epoch, and must count once."""
-        attempt = self._attempt
-        if attempt.restored and attempt.offset:
-            loop.values.clear()
-            attempt.scores.clear()
-            if attempt.state.differences(attempt.restored):
-                attempt.restore(list(attempt.state.objects))
-
-    def log(self, **values: Any) -> None:
+    def log(self, /, **values: Any) -> None:
         """Add numbers to the current step's row. Outside a step, that is the row of the one before."""
-        if self._loop is None:
-            raise InputError("There is no step to log yet. Call run.log inside run.epochs, or after it.")
-        named = {
-            arguments.key(name, self._loop.in_step): arguments.scalar(name, value) for name, value in values.items()
-        }
-        if self._over:
-            self._amend(named)
+        self._require_entered()
+        if self._epochs and not self._finished:
+            self._epochs.log(values)
+            return
+        named = script.named(values, in_step=not self._finished)
+        idle = self._step > 0 and self._loop_state and not (self._values or self._loop_state.stepping)
+        if self._finished or (self._begun and idle and all(map(keys.is_evaluation, named))):
+            self.amend(named)
         else:
-            self._logged = True
-            self._loop.log(named)
+            self._values.update(named)
 
-    def _amend(self, values: dict[str, Any]) -> None:
-        if values and self._attempt.recorder:
-            self._attempt.recorder.amend(self.step, values)
+    def end_step(self, /, **values: Any) -> None:
+        """Count a step and log it. Here the state is whole, so here the run is saved if due, and stopped if asked."""
+        first = not self._begun
+        if first:
+            self._require_entered()
+            if self.resumed:
+                self.state.verify()
+                raise InputError("This step began before the run had resumed. Loop with: while run.step < steps: ...")
+            self._take_over(None)
+        if self._epochs:
+            values = self._epochs.row_of_step()
+        elif self._loop_state:
+            values, self._values = {**self._loop_state.end_step(), **self._values, **script.named(values, True)}, {}
+        self._step += 1
+        self.cursor.offset += self.cursor.drawn
+        self.notes.scores = {key: value for key, value in values.items() if keys.is_evaluation(key)}
+        if self.notes.scores:
+            self.best.see(self._step, self.notes.scores)
+        if self._attempt:
+            row = {"step": self._step, "epoch": self.cursor.epoch, "attempt": self._attempt.number, **values}
+            row.update(self._checkpointer.take_timings())
+            self._on_rank0(self._attempt.log.add, row, self.cursor.drawn, self.notes.scores, self._step == self.total)
+        self.between_steps(must_save=first)
+
+    def between_steps(self, must_save: bool = False) -> None:
+        """End the epoch if it is over, save if due, stop if asked, and seed the next step."""
+        options, cursor, step = self.options, self.cursor, self._step
+        if cursor.ends_epoch:
+            if self._attempt:
+                self._on_rank0(self._attempt.log.end_epoch, cursor.epoch)
+            cursor.epoch, cursor.offset = cursor.epoch + 1, 0
+        cursor.drawn, cursor.ends_epoch, self.notes.epoch_begun = 0, False, False
+        options.heartbeat.step = step
+        options.heartbeat.beats += 1
+        if step != self.total:  # the last is saved on leaving, and a signal is too late to stop it
+            due, stop = self._decide()
+            if due or must_save:
+                self.save(wait=self._attempt is not None and step == self._attempt.half_way and options.ranks.size == 1)
+            if stop or step == options.stop_at:
+                self.pause(stop)
+        self._seeder.reseed(step + 1)
+
+    def _decide(self) -> tuple[int, int]:
+        """Whether to save, and the signal to stop for. All ranks come to the same answer."""
+        step, ranks, now = self._step, self.options.ranks, self.options.clock
+        due = wanted = overdue = 0
+        stop = self._signals.received or self.options.heartbeat.stop
+        if self._attempt:
+            owed = self._owed_since is not None
+            due = self._on_rank0(self._checkpointer.is_due, step) or owed or step == self._attempt.half_way
+            wanted = self._checkpointer.is_wanted(step, self.notes.scores)
+            overdue = self._owed_since is not None and now() - self._owed_since > ACCUMULATION_SECONDS
+        if ranks.size > 1:
+            due, wanted, stop, overdue, failed = ranks.all_reduce_max(due, wanted, stop, overdue, bool(self._failure))
+            if failed:
+                ranks.on_rank0(self._raise_failure)
+        if (due or stop) and not overdue and self.cursor.offset and self._loop_state and self._loop_state.accumulating:
+            self._owed_since = self._owed_since or now()  # a loop that counts with `enumerate` resumes only from there
+            return wanted, 0
+        self._owed_since = None
+        return due or wanted, stop
+
+    def amend(self, values: dict[str, Any]) -> None:
+        """Add to the row of the step that has ended."""
+        if scores := {key: value for key, value in values.items() if keys.is_evaluation(key) and not self._finished}:
+            self.notes.scores = {**self.notes.scores, **scores}
+            self.best.see(self._step, self.notes.scores)
+            self._checkpointer.rank(self._step, self.notes.scores)
+        if values and self._attempt:
+            self._on_rank0(self._attempt.log.amend, self._step, values)
+
+    def _on_rank0(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """Work of rank 0's alone. If it fails, the other ranks learn of that when they next meet."""
+        try:
+            return work(*arguments)
+        except RunError as problem:
+            if self.options.ranks.size == 1:
+                raise
+            self._failure = self._failure or problem
+            return False
+
+    def _raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    # Saving and ending
+
+    def save(self, wait: bool = False) -> None:
+        """Start to write a checkpoint of the step that has ended, unless it has one."""
+        checkpointer, log = self._checkpointer, self._attempt.log if self._attempt else None
+        with self.options.heartbeat.patient():
+            self.flush()
+            if (log or self.options.sharded) and checkpointer.committed != self._step:
+                checkpointer.save(self._capture, log.durability() if log else lambda: None)
+            if wait:
+                self.flush()
+
+    def flush(self) -> None:
+        """Wait until the rows, and a checkpoint that is being written, are in their files."""
+        self._on_rank0(self._checkpointer.wait)
+        if self._attempt:
+            self._on_rank0(self._attempt.log.flush)
+        self.options.ranks.on_rank0(self._raise_failure)
+
+    def _capture(self) -> Snapshot:
+        state, tensors = self.state.capture()
+        notes = dataclasses.replace(self.notes, best=self.best.best)
+        if self._attempt:
+            notes.epoch, notes.loss = dict(self._attempt.log.epochs.totals), self._attempt.log.last.get(keys.LOSS)
+        where = self._step, self.cursor.epoch, self.cursor.offset, dataclasses.asdict(self.origin)
+        number, on_host = self._attempt.number if self._attempt else 0, self.state.on_host(tensors)
+        return Manifest(*where, number, notes, dict(self.state.kinds), state, on_host=on_host), tensors
+
+    def _commit(self) -> None:
+        """Save the step that has ended, at the second try if need be, or fail."""
+        ranks, checkpointer = self.options.ranks, self._checkpointer
+        self.save(wait=True)
+        if ranks.on_rank0(lambda: checkpointer.committed != self._step):
+            self.save(wait=True)
+        ranks.on_rank0(lambda: checkpointer.require(self._step))
+        if self._attempt:
+            self._attempt.wind_up()
+
+    def pause(self, signal: int = 0) -> None:
+        """Save, and leave the loop by an exception, so that no code after it takes the model for finished."""
+        if self._step != self.total:
+            self._commit()
+            how = f"Stopped by {signals.name_of(signal)}" if signal else "Paused"
+            console.say(f"{how} at step {self._step}, and saved. To continue: {self.options.how_to_continue}")
+            raise signals.Stopped(signal) if signal else Paused
+
+    def finish(self) -> None:
+        """Save the last step, and give the signals back. Leaving the with-block does so too."""
+        if self._finished or not self._begun:
+            return
+        self._commit()
+        if self._attempt and self.cursor.offset:
+            self._attempt.log.end_epoch(self.cursor.epoch)
+        self._signals.__exit__()
+        self._finished = True
+        self.amend(self._values)
+        if self.options.script and self._signals.received:
+            raise signals.Stopped(self._signals.received)
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        with self._stack:
+            try:
+                if error is None or (isinstance(error, SystemExit) and not error.code):
+                    error = None
+                    if self._epochs and not self._finished:
+                        self._epochs.leave_early()
+                    self.finish()
+            except BaseException as problem:
+                error = problem
+                raise
+            finally:
+                self._close(None if self._finished else error)
+
+    def _close(self, error: BaseException | None) -> None:
+        if not self._begun:
+            return
+        if isinstance(error, NonFinite):
+            with contextlib.suppress(NonFinite):
+                self._checkpointer.wait()
+            remedy = "Fork from a checkpoint with a lower learning rate, or with gradient clipping."
+            error.args = (f"{error} Nothing more is saved. {self._checkpointer.newest()}\n{remedy}",)
+        self._checkpointer.close()
+        if self._attempt:
+            self._attempt.end(ending_of(error), self.step, self.best.best)

@@ -1,94 +1,120 @@
-"""Taking over from the attempt before: rolling the curve back, and recording how the two meet."""
+"""Judging a seam: by the restored state, and by the steps that run a second time."""
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+import math
+import statistics
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from harness.metrics import rows as metrics
+from harness.metrics import keys, rows
 from harness.metrics.rows import Row
-from harness.run import history, provenance, verdict
+from harness.run import provenance
 from harness.run.folder import RunFolder
-from harness.run.history import AttemptRecord
+from harness.run.history import AttemptRecord, Seam
 from harness.runtime import console
 
-
-def close_abandoned(folder: RunFolder) -> list[AttemptRecord]:
-    """Record the end of an attempt that was killed along with everything that could have. Gives the history."""
-    attempts = folder.history()
-    if attempts and attempts[-1].state is None:
-        last = attempts[-1] = verdict.abandoned(attempts[-1], folder.metrics)
-        details = {"time": last.end_time, "state": last.state, "cause": last.cause}
-        history.append(folder.attempts, history.event("end", last.number, last.end_step or 0, **details))
-    return attempts
+WINDOW = 20  # runs with other numerics drift apart in the end, so only the first repeated steps count
+TOLERANCE = 0.6  # for the mean gap over a whole window, in units of the curve's noise
+LEAP = 8.0  # for the first gap alone
 
 
-def half_way(attempts: Sequence[AttemptRecord], step: int) -> int | None:
-    """A step to save at, if an attempt from this same checkpoint died before it made another."""
-    for one in reversed(attempts):
-        if one.start_step != step or one.state != "crashed":
-            break
-        if one.end_step and one.end_step > step:
-            return step + max(1, (one.end_step - step) // 2)
-    return None
+def noise(losses: Sequence[float]) -> float:
+    """How far the loss moves from one step to the next by itself."""
+    steps = [abs(after - before) for before, after in itertools.pairwise(losses)]
+    floor = 0.02 * statistics.fmean(map(abs, losses)) if losses else 0.0  # a smooth curve, in 16 bits
+    return max(statistics.fmean(steps) if steps else 0.0, floor)
 
 
-class SeamWatch:
+class SeamCheck:
     def __init__(
         self,
-        folder: RunFolder,
-        attempts: Sequence[AttemptRecord],
-        number: int,
-        step: int,
-        device: str,
-        numerics: Mapping[str, Any],
+        before: Sequence[Row],
+        earlier: Mapping[int, Row],
+        exact: bool,
         differing: Sequence[str],
+        regrouped: bool = False,
     ) -> None:
-        self._folder, self._number, self._step, self._device = folder, number, step, device
-        self.on_verdict: Callable[[], object] = lambda: None
-        metrics.roll_back(folder.metrics, step, folder.set_aside, number)
-        before = metrics.last_rows(folder.metrics, verdict.WINDOW)
-        if attempts and step > attempts[0].start_step and (not before or before[-1]["step"] != step):
-            console.warn(f"{folder.metrics} lacks the row of step {step}, so the curve will have a gap.")
-        earlier = metrics.rolled_back(folder.set_aside, step)
-        # An attempt in between passes its numerics on through the checkpoints that it wrote.
-        oldest = min((row.get("attempt", 0) for row in earlier.values()), default=number)
-        involved = [numerics, *(one.numerics for one in attempts if one.number >= oldest)]
-        exact = all(one.get("trainer.deterministic") and not provenance.changes(one, numerics) for one in involved)
-        splits = {(one.get("ranks"), one.get("trainer.micro_batches")) for one in involved}
-        self._check = verdict.SeamCheck(before, earlier, exact, differing, regrouped=len(splits) > 1)
-        self._open = bool(attempts or differing)
-        self._noted = False
+        """`before` are the last rows kept, `earlier` those rolled back, `differing` the restore's faults.
 
-    def events(self) -> list[dict[str, Any]]:
-        """The verdict so far. It is on record from the start, since this attempt may be killed too."""
-        if not self._open:
-            return []
-        seam = self._check.seam()
-        details = {"seam": seam.verdict, "detail": seam.detail, "repeated": seam.repeated}
-        return [history.event("seam", self._number, self._step, **details)]
+        `regrouped` says that batches are now split in another way, which gives BatchNorm other statistics.
+        """
+        self._tolerance = TOLERANCE * (2 if regrouped else 1)
+        self._earlier = {step: row for step, row in earlier.items() if keys.main_loss(row)}
+        self._exact = exact
+        self._repeated = 0
+        self._gaps: list[float] = []
+        self._fault = f"the restored state differs at {console.some(differing, 3)}" if differing else None
+        recorded = [*before, *(self._earlier[step] for step in sorted(self._earlier)[:WINDOW])]
+        self._key = keys.main_loss(recorded[-1]) if recorded else None
+        self._noise = noise([row[self._key] for row in recorded if self._key and row.get(self._key) is not None])
 
-    def start(self) -> None:
-        if self._check.settled:
-            self.conclude(record=False)
+    @property
+    def settled(self) -> bool:
+        return self._fault is not None or not self._earlier
 
-    def see(self, row: Row) -> None:
-        if not self._open:
+    def compare(self, row: Row) -> None:
+        if (old := self._earlier.pop(row["step"], None)) is None:
             return
-        self._check.compare(row)
-        if self._check.settled:
-            self.conclude()
-        elif not self._noted and self._check.seam().verdict != "broken":
-            self._noted = True
-            history.append(self._folder.attempts, *self.events())
-
-    def conclude(self, record: bool = True) -> None:
-        if not self._open:
+        shared = [key for key in row if old.get(key) is not None]
+        losses = [key for key in shared if keys.is_loss(key) or key == self._key]
+        if not losses:
             return
-        if record:
-            history.append(self._folder.attempts, *self.events())
-        self._open, seam = False, self._check.seam()
-        line = f"Resumed at step {self._step} on {self._device}"
-        if seam.verdict == "broken":
-            console.warn(f"{line}, and the seam is broken: {seam.detail}.")
+        self._repeated += 1
+        if self._exact:
+            wrong = [key for key in shared if (key in losses or keys.is_lr(key)) and row[key] != old[key]]
         else:
-            console.say(f"{line}: {seam.detail}")
-        self.on_verdict()
+            # Later rates may follow from the losses, as on a plateau.
+            rates = [key for key in shared if keys.is_lr(key) and self._repeated == 1]
+            wrong = [key for key in rates if not math.isclose(row[key], old[key], rel_tol=1e-6)]
+            if self._repeated <= WINDOW and self._key in losses:
+                self._gaps.append(abs(row[self._key] - old[self._key]))
+                leap = self._repeated == 1 and self._gaps[0] > LEAP * self._noise
+                if leap or ((self._repeated == WINDOW or not self._earlier) and self._too_far()):
+                    wrong.append(self._key)
+        if wrong:
+            key = wrong[0]
+            self._fault = f"at step {row['step']}, {key} is {row[key]!r} and was {old[key]!r}"
+            if key == self._key and self._gaps:
+                self._fault += f" ({self._gap_and_noise()})"
+
+    def _too_far(self) -> bool:
+        allowed = self._tolerance * math.sqrt(WINDOW / len(self._gaps))  # few steps prove less
+        return statistics.fmean(self._gaps) > allowed * self._noise
+
+    def _gap_and_noise(self) -> str:
+        return f"mean gap {statistics.fmean(self._gaps):.2g}, the curve's noise {self._noise:.2g}"
+
+    def seam(self) -> Seam:
+        """The verdict on what has been seen so far."""
+        repeated = console.count(self._repeated, "repeated step")
+        if self._fault:
+            return Seam("broken", self._fault, self._repeated)
+        if not self._repeated:
+            return Seam("restored", "state verified, no step repeated")
+        if self._exact:
+            return Seam("exact", f"{repeated} identical", self._repeated)
+        if not self._gaps:
+            return Seam("close", repeated, self._repeated)
+        verdict = "broken" if self._too_far() else "close"
+        judged = "too far apart" if verdict == "broken" else "close"
+        return Seam(verdict, f"{repeated} {judged} ({self._gap_and_noise()})", self._repeated)
+
+
+def check_at(
+    folder: RunFolder,
+    attempts: Sequence[AttemptRecord],
+    step: int,
+    numerics: Mapping[str, Any],
+    differing: Sequence[str],
+) -> SeamCheck:
+    """For an attempt that has rolled the curve back to `step`."""
+    before = rows.last_rows(folder.metrics, WINDOW)
+    if attempts and step > attempts[0].start_step and (not before or before[-1]["step"] != step):
+        console.warn(f"{folder.metrics} lacks the row of step {step}, so the curve will have a gap.")
+    earlier = rows.rolled_back(folder.set_aside, step)
+    # An attempt in between passes its numerics on through the checkpoints that it wrote.
+    oldest = min((row.get("attempt", 0) for row in earlier.values()), default=math.inf)
+    involved = [numerics, *(one.numerics for one in attempts if one.number >= oldest)]
+    exact = all(one.get("trainer.deterministic") and not provenance.changes(one, numerics) for one in involved)
+    splits = {(one.get("ranks"), one.get("trainer.micro_batches")) for one in involved}
+    return SeamCheck(before, earlier, exact, differing, regrouped=len(splits) > 1)

@@ -167,7 +167,7 @@ def cores() -> int:
 
 
 @contextlib.contextmanager
-def numerics(deterministic: bool, threads: int) -> Iterator[None]:
+def numerics(deterministic: bool, threads: int | None) -> Iterator[None]:
     """Set PyTorch's process-wide switches, and put them back afterwards."""
     flags: Any = torch.utils.deterministic
     cudnn = torch.backends.cudnn
@@ -176,7 +176,7 @@ def numerics(deterministic: bool, threads: int) -> Iterator[None]:
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(deterministic)
-    torch.set_num_threads(threads)
+    torch.set_num_threads(threads or had_threads)
     flags.fill_uninitialized_memory = False  # a debugging aid that costs a pass over each new tensor
     cudnn.benchmark = not deterministic
     try:

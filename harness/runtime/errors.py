@@ -15,3 +15,7 @@ class InputError(HarnessError):
     """The request is wrong, and nothing was harmed."""
 
     status = 2
+
+
+class NonFinite(RunError):
+    """Training has diverged. What it reached is not worth saving, and trying again would not help."""

@@ -5,6 +5,7 @@ import ctypes
 from collections.abc import Iterator
 
 SLOW = 10.0
+FOREVER = float("inf")
 
 
 class Heartbeat(ctypes.Structure):

@@ -1,7 +1,8 @@
 """Random streams that are derived from the seed and a position, so that none has to be saved."""
 
+import contextlib
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -16,6 +17,18 @@ def derive(seed: int, *labels: object) -> int:
 def generator(seed: int, *labels: object) -> np.random.RandomState:
     # Unlike Generator, RandomState gives the same numbers in every NumPy release.
     return np.random.RandomState(derive(seed, *labels))
+
+
+@contextlib.contextmanager
+def preserved() -> Iterator[None]:
+    """Leave the host's global generators as they were."""
+    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        np.random.set_state(states[1])
+        random.setstate(states[2])
 
 
 class Seeder:

@@ -17,23 +17,31 @@ from harness.runtime.errors import InputError
 from harness.runtime.seeding import Seeder
 from harness.training import dry_run, targets, tasks
 from harness.training.splits import Splits
+from harness.training.step import StepOptions
 
 _OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
 _METHODS = {"loss": ("model", "batch", "objective"), "evaluate": ("model", "batch")}
 
 
-def model(config: Config, data: Splits, device: torch.device) -> nn.Module:
+def task_module(config: Config, task: tasks.Task, data: Splits) -> tasks.TaskModule:
+    """A new model with its task, on the data's device."""
+    built = tasks.TaskModule(model(config.model, data, config.seed), task)
+    _place(built, data, StepOptions.of(config, data.device), config.trainer.channels_last)
+    return built
+
+
+def model(settings: dict[str, Any], data: Splits, seed: int) -> nn.Module:
     """The same initial weights each time, and on every rank."""
-    kind, options = kind_of(config.model), options_of(config.model)
+    kind, options = kind_of(settings), options_of(settings)
     if kind == "custom":
-        Seeder(config.seed, "model", devices=devices.seeders([device])).reseed()  # it may build on the device
-        built = targets.build("model", options, config.data["root"])
+        Seeder(seed, "model", devices=devices.seeders([data.device])).reseed()  # it may build on the device
+        built = targets.build("model", options, data.root)
         if not isinstance(built, nn.Module):
             raise InputError(f"model._target_ gave a {type(built).__name__}. It must give an nn.Module.")
         return built if built.training else built.train()  # as pretrained models come; frozen parts may stay
     shape = data.pair()[0].shape[1:]
     outputs = 0 if kind == "gan" else data.outputs()
-    Seeder(config.seed, "model").reseed()
+    Seeder(seed, "model").reseed()
     if kind == "gan":
         return mlp.Gan(math.prod(shape), **options)
     if kind == "mlp":
@@ -47,11 +55,11 @@ def model(config: Config, data: Splits, device: torch.device) -> nn.Module:
     return resnet.resnet50(shape[0], wanted, options["stem"])
 
 
-def task(config: Config, data: Splits, device: torch.device) -> tasks.Task:
-    kind, options = kind_of(config.task), options_of(config.task)
+def task(settings: dict[str, Any], model_settings: dict[str, Any], data: Splits, seed: int) -> tasks.Task:
+    kind, options = kind_of(settings), options_of(settings)
     if kind == "custom":
-        Seeder(config.seed, "task", devices=devices.seeders([device])).reseed()
-        built = targets.build("task", options, config.data["root"])
+        Seeder(seed, "task", devices=devices.seeders([data.device])).reseed()
+        built = targets.build("task", options, data.root)
         for method in ["loss", *(["evaluate"] if len(data.named) > 1 else [])]:
             if not callable(getattr(built, method, None)):
                 raise InputError(f"The task {options['_target_']} has no {method} method. Give it one.")
@@ -64,35 +72,35 @@ def task(config: Config, data: Splits, device: torch.device) -> tasks.Task:
                 raise InputError(
                     "The task has parameters that would never be trained. Move them into the model, or freeze them."
                 )
-            built.to(device)
+            built.to(data.device)
         return built
-    if kind == "gan" or (kind == "auto" and kind_of(config.model) == "gan"):
+    if kind == "gan" or (kind == "auto" and kind_of(model_settings) == "gan"):
         return tasks.Gan()
-    if kind_of(config.model) == "gan":
+    if kind_of(model_settings) == "gan":
         raise InputError(f"model=gan does not go with task={kind}. Use task=gan.")
     real_targets = data.pair()[1].is_floating_point()
-    if kind == "classify" and kind_of(config.data) == "synthetic":
+    if kind == "classify" and data.kind == "synthetic":
         raise InputError("data=synthetic has no classes. Use task=regress.")
     return tasks.Regress() if kind == "regress" or (kind == "auto" and real_targets) else tasks.Classify(**options)
 
 
-def place(task_module: tasks.TaskModule, config: Config, data: Splits, device: torch.device) -> None:
+def _place(task_module: tasks.TaskModule, data: Splits, options: StepOptions, channels_last: bool) -> None:
     """Move the model to its device and memory format, and give lazy layers their shapes."""
-    model = task_module.model
-    try_out = functools.partial(dry_run.try_out, task_module, data.train, 2, config.seed, device)
-    if config.strategy != "fsdp":  # FSDP moves each layer as it shards it
+    model, device = task_module.model, options.device
+    try_out = functools.partial(dry_run.try_out, task_module, data.train, 2, options.seed, device)
+    if options.strategy != "fsdp":  # FSDP moves each layer as it shards it
         model.to(device)
     if any(map(nn.parameter.is_lazy, model.parameters())):
         model.to(device)
         try_out()
     convolves = any(isinstance(module, nn.Conv2d) for module in model.modules())
-    if not (convolves and config.trainer.channels_last and capabilities.likes_channels_last(device)):
+    if not (convolves and channels_last and capabilities.likes_channels_last(device)):
         return
-    if config.strategy == "fsdp":
+    if options.strategy == "fsdp":
         console.say("FSDP shards only contiguous weights, so trainer.channels_last is off.")
         return
     _set_format(model, data, torch.channels_last)
-    if kind_of(config.model) == "custom" or kind_of(config.task) == "custom":
+    if not options.built_in:
         try:
             try_out()
         except RuntimeError as problem:
@@ -109,8 +117,8 @@ def _set_format(model: nn.Module, data: Splits, memory_format: torch.memory_form
     data.set_channels_last(memory_format == torch.channels_last)
 
 
-def optimizer(config: Config, module: nn.Module, device: torch.device) -> Optimizer:
-    kind, options = kind_of(config.optimizer), options_of(config.optimizer)
+def optimizer(settings: dict[str, Any], module: nn.Module, data: Splits, step: StepOptions) -> Optimizer:
+    kind, options = kind_of(settings), options_of(settings)
     trained: Any = list(module.parameters())  # frozen ones too, so that a fork can thaw them
     if not any(parameter.requires_grad for parameter in trained):
         raise InputError("The model has no parameter to train. Check requires_grad.")
@@ -122,11 +130,11 @@ def optimizer(config: Config, module: nn.Module, device: torch.device) -> Optimi
         options["_target_"] = f"torch.optim.{_OPTIMIZERS[kind].__name__}"
         dense = not any(getattr(one, "sparse", False) is True for one in module.modules())
         real = all(parameter.is_floating_point() for parameter in trained)
-        plain = not config.ipex and config.strategy != "fsdp" and not options.get("dampening")
-        if dense and real and plain and capabilities.can_fuse(_OPTIMIZERS[kind], device, config.precision):
+        plain = not step.ipex and step.strategy != "fsdp" and not options.get("dampening")
+        if dense and real and plain and capabilities.can_fuse(_OPTIMIZERS[kind], step.device, step.precision):
             options["fused"] = True
     try:
-        built = targets.build("optimizer", options, config.data["root"], trained)
+        built = targets.build("optimizer", options, data.root, trained)
     except ValueError as problem:
         raise InputError(f"The optimizer refuses its settings: {problem}. Correct optimizer.*.") from None
     if not isinstance(built, Optimizer):

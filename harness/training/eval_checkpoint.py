@@ -3,8 +3,6 @@
 import dataclasses
 from pathlib import Path
 
-import torch
-
 from harness.checkpoint import foreign
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.reader import CheckpointReader
@@ -13,7 +11,9 @@ from harness.runtime import console, devices
 from harness.runtime.errors import InputError
 from harness.runtime.heartbeat import Heartbeat
 from harness.runtime.ranks import Ranks
-from harness.training import build, evaluation, preflight, splits, tasks
+from harness.training import build, preflight, splits
+from harness.training.evaluation import Evaluator
+from harness.training.step import MicroBatching, StepOptions
 from harness.training.weights import load_weights
 
 
@@ -27,20 +27,21 @@ def score_checkpoint(config: Config, source: Path | tuple[Path, Manifest]) -> di
         weights, found = {"": foreign.of_checkpoint(*source, weights_only=True).weights}, CheckpointReader.at(*source)
         if found.kinds.get("ema") == "module":
             weights["_ema"] = found.value("ema")
-    scores = {}
-    with devices.numerics(config.trainer.deterministic, config.trainer.threads or torch.get_num_threads()):
-        data = splits.load(config, device)
-        task, model = build.task(config, data, device), build.model(config, data, device)
+    scores: dict[str, float] = {}
+    with devices.numerics(config.trainer.deterministic, config.trainer.threads):
+        data = splits.load(config.data, config.seed, device)
+        task = build.task(config.task, config.model, data, config.seed)
         if not hasattr(task, "evaluate"):
-            raise InputError("The task has no evaluate method, so there is nothing to score. Give it one.")
-        build.place(task_module := tasks.TaskModule(model, task), config, data, device)
+            raise InputError("The task has no evaluate method, so there is nothing to evaluate. Give it one.")
+        task_module, options = build.task_module(config, task, data), StepOptions.of(config, device)
+        sharing = MicroBatching(Ranks(), config.data["batch_size"], config.trainer.micro_batches)
         if found and "task" in found.kinds and hasattr(task, "load_state_dict"):
             task.load_state_dict(found.value("task"))
         if not (names := [name for name in data.named if name != "train"]):
             console.say("There is no validation or test data, so these scores are of the training data.")
         for suffix, state in weights.items():
-            load_weights(model, state, [])
+            load_weights(task_module.model, state, [])
+            evaluator = Evaluator({suffix: task_module}, data, config.eval, sharing, options, Heartbeat())
             for name in names or ["train"]:
-                values = evaluation.score(task_module, data.named[name], config, device, Ranks(), Heartbeat())
-                scores.update({f"{name}{suffix}/{key}": value for key, value in values.items()})
+                scores |= evaluator.on(name)
     return scores

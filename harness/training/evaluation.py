@@ -1,46 +1,87 @@
-"""Scoring a model on a split, with each sample counted once and no trace left on training."""
+"""Evaluating a model on a split, with each sample counted once and no trace left on training."""
 
 from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
-from harness.config.schema import Config
+from harness.config.schema import EvalConfig
 from harness.data.order import Batching
+from harness.metrics import keys
 from harness.runtime import capabilities, devices
 from harness.runtime.errors import InputError
 from harness.runtime.heartbeat import Heartbeat
-from harness.runtime.ranks import Ranks
 from harness.runtime.seeding import Seeder
-from harness.training import dry_run, step
-from harness.training.splits import Split
-from harness.training.tasks import Padded
+from harness.training import dry_run
+from harness.training.schedules import Plan
+from harness.training.splits import Split, Splits
+from harness.training.step import MicroBatching, StepOptions
+from harness.training.tasks import Padded, TaskModule
 
 
-def score(
-    task_module: nn.Module, split: Split, config: Config, device: torch.device, ranks: Ranks, heartbeat: Heartbeat
-) -> dict[str, float]:
-    stream = Seeder(config.seed, "evaluation", ranks.rank, devices=devices.seeders([device]))
-    spans = Batching(len(split), config.data["batch_size"]).spans()
-    found: dict[str, list[Any]] = defaultdict(list)
-    ranks.broadcast(task_module.buffers())
-    with heartbeat.patient(), dry_run.traceless(task_module):
-        for number, batch in enumerate(step.micro_batches(split, config, ranks, np.arange(len(split)), spans, None)):
-            stream.reseed(number)
-            for inputs, weight in batch:
-                with capabilities.autocast(device, config.precision):
-                    values = task_module(inputs, scoring=True)
-                for key, value in values.items() if weight else ():
-                    found[key].append(value if isinstance(value, Padded) else _per_sample(key, value))
-            heartbeat.beat()
-    mine = {key: _on_host(parts).double() for key, parts in found.items()}
-    sums = ranks.gather({key: (float(values.numpy().sum()), len(values)) for key, values in mine.items()})
-    return {
-        key: sum(one[key][0] for one in sums if key in one) / max(1, sum(one[key][1] for one in sums if key in one))
-        for key in sums[0]
-    }
+@dataclass
+class Evaluator:
+    models: Mapping[str, TaskModule]  # by what follows the split's name in a key
+    data: Splits
+    settings: EvalConfig
+    sharing: MicroBatching
+    options: StepOptions
+    heartbeat: Heartbeat
+    plan: Plan | None = None
+
+    def is_due(self, step: int) -> bool:
+        return self.plan is not None and (step == self.plan.total or self.plan.is_tick(step, self.settings.every_steps))
+
+    def evaluate(self, step: int) -> dict[str, float]:
+        """The test split is evaluated at the end, or throughout if there is no other."""
+        named, last = self.data.named, self.plan is None or step == self.plan.total
+        metrics = self.validate() if "val" in named else {}
+        if "test" in named and self.settings.test and (last or "val" not in named):
+            metrics |= self.on("test")
+        return metrics
+
+    def validate(self) -> dict[str, float]:
+        return self.on("val")
+
+    def require(self, watched: Mapping[str, str]) -> None:
+        """Find out on one batch whether validation gives the metrics that settings name."""
+        metrics = self.on("val", most=self.sharing.batch_size) if watched else {}
+        for setting, key in watched.items():
+            keys.require(setting, key, metrics)
+
+    def on(self, name: str, most: int | None = None) -> dict[str, float]:
+        whole = self.data.named[name]
+        split = Split(whole.source, whole.indices[:most])
+        return {
+            f"{name}{suffix}/{key}": value
+            for suffix, model in self.models.items()
+            for key, value in self._means(model, split).items()
+        }
+
+    def _means(self, model: TaskModule, split: Split) -> dict[str, float]:
+        ranks, device = self.sharing.ranks, self.options.device
+        seeder = Seeder(self.options.seed, "evaluation", ranks.rank, devices=devices.seeders([device]))
+        spans = Batching(len(split), self.sharing.batch_size).spans()
+        found: dict[str, list[Any]] = defaultdict(list)
+        ranks.broadcast(model.buffers())
+        with self.heartbeat.patient(), dry_run.traceless(model):
+            for number, batch in enumerate(self.sharing.load(split, np.arange(len(split)), spans, None)):
+                seeder.reseed(number)
+                for inputs, weight in batch:
+                    with capabilities.autocast(device, self.options.precision):
+                        values = model(inputs, scoring=True)
+                    for key, value in values.items() if weight else ():
+                        found[key].append(value if isinstance(value, Padded) else _per_sample(key, value))
+                self.heartbeat.beat()
+        mine = {key: _on_host(parts).double() for key, parts in found.items()}
+        sums = ranks.gather({key: (float(values.numpy().sum()), len(values)) for key, values in mine.items()})
+        return {
+            key: sum(one[key][0] for one in sums if key in one) / max(1, sum(one[key][1] for one in sums if key in one))
+            for key in sums[0]
+        }
 
 
 def _on_host(parts: list[Any]) -> torch.Tensor:

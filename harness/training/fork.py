@@ -79,15 +79,15 @@ class _Checkpoint(Parent):
         super().__init__(config, path)
         self._found, self._saved = found, CheckpointReader.at(path, found)
         self.step, self._unused = found.step, list(found.kinds)
-        if config.data["val_fraction"] and found.notes["seed"] != config.seed:
+        if config.data["val_fraction"] and found.notes.seed != config.seed:
             console.warn("Another seed holds out other samples, and the parent has trained on some of them.")
-        before = found.notes["optimizer"]
+        before = found.notes.optimizer
         self._same_optimizer = fork_optimizer.family(before) == fork_optimizer.family(config.optimizer)
         # The other schedules are functions of the step, and need no state.
         self.keeps_schedule = (
             kind_of(config.scheduler) in ("plateau", "custom")
             and self._same_optimizer
-            and (found.notes["scheduler"], before.get("lr")) == (config.scheduler, config.optimizer.get("lr"))
+            and (found.notes.scheduler, before.get("lr")) == (config.scheduler, config.optimizer.get("lr"))
         )
         self._changed = [key for key, value in config.optimizer.items() if before.get(key) != value]
 

@@ -28,7 +28,7 @@ def read(given: str, weights_only: bool) -> Foreign | tuple[Path, Manifest]:
     found = choose.checkpoint_at(given)
     if found is None:
         return foreign.read(Path(given).expanduser())
-    return found if "optimizer" in found[1].notes and not weights_only else foreign.of_checkpoint(*found, weights_only)
+    return found if found[1].notes.optimizer and not weights_only else foreign.of_checkpoint(*found, weights_only)
 
 
 def family(settings: Mapping[str, Any]) -> str:
@@ -62,7 +62,7 @@ def optimizer_settings(config: Config, typed: Collection[str]) -> dict[str, Any]
     assert config.fork
     source = read(config.fork, weights_only=False)
     if not isinstance(source, Foreign):
-        saved = source[1].notes["optimizer"]
+        saved = source[1].notes.optimizer
     elif source.optimizers:
         saved = _settings_in(source, config, typed)
     else:

@@ -8,11 +8,11 @@ import torch
 from harness.checkpoint import store
 from harness.config.schema import Config
 from harness.config.settings import compare_flat, kind_of, override, settings_of, with_defaults
-from harness.metrics import rows as metrics
+from harness.metrics import rows
 from harness.metrics.best import monitored
-from harness.run.attempt import Attempt
 from harness.run.folder import RunFolder
 from harness.run.options import RunOptions
+from harness.run.run import Run
 from harness.runtime import capabilities, console, devices, faults, ipex
 from harness.runtime.errors import InputError
 from harness.runtime.heartbeat import Heartbeat
@@ -50,16 +50,18 @@ def with_precision(config: Config, device: torch.device) -> Config:
     return dataclasses.replace(config, precision=chosen)
 
 
-def threads_for(config: Config, folder: RunFolder, ranks: Ranks) -> int:
+def _threads(asked: int | None, folder: RunFolder, ranks: Ranks) -> int | None:
     """The thread count changes the bits, so a run keeps its own where the machine has the cores."""
     before = folder.numerics()
     kept = before.get("trainer.threads") if before.get("ranks") == ranks.size else None
     if kept and kept * ranks.local_size > devices.cores():
         kept = None
-    return config.trainer.threads or kept or torch.get_num_threads()
+    return asked or kept
 
 
-def options(config: Config, precision: str, folder: RunFolder, heartbeat: Heartbeat, ranks: Ranks) -> RunOptions:
+def options(
+    config: Config, precision: str, device: torch.device, folder: RunFolder, heartbeat: Heartbeat, ranks: Ranks
+) -> RunOptions:
     numerics: dict[str, Any] = {"precision": precision, "ipex": config.ipex, "strategy": config.strategy}
     numerics["ranks"] = ranks.size
     for key in ("micro_batches", "channels_last", "compile"):
@@ -76,48 +78,53 @@ def options(config: Config, precision: str, folder: RunFolder, heartbeat: Heartb
         config.eval.monitor,
         config.eval.mode,
         how,
-        numerics,
+        config.trainer.deterministic,
+        _threads(config.trainer.threads, folder, ranks),
+        device=device,
+        stop_at=config.trainer.stop_at,
+        numerics=numerics,
         sharded=config.strategy == "fsdp",
         ranks=ranks,
         heartbeat=heartbeat,
     )
 
 
-def check(config: Config, attempt: Attempt, plan: Plan, data: Splits) -> None:
-    folder = attempt.options.folder
-    if changed := compare_flat(attempt.notes.setdefault("data", data.fingerprint), data.fingerprint):
+def check(config: Config, run: Run, plan: Plan, data: Splits) -> None:
+    folder = run.options.folder
+    run.notes.data = run.notes.data or data.fingerprint
+    if changed := compare_flat(run.notes.data, data.fingerprint):
         raise InputError(
             f"The data is not what {folder} was trained on: {'; '.join(map(str, changed))}.\n"
             "Point data.root at the same data. To go on with this data in a new run: "
             + console.command("train", override("fork", str(folder)), override("data.root", config.data["root"]))
         )
-    attempt.notes.update(optimizer=config.optimizer, scheduler=config.scheduler, seed=config.seed)
-    if attempt.restored:
-        _check_length(config, attempt, plan)
-    elif plan.total <= attempt.step:
+    run.notes.optimizer, run.notes.scheduler, run.notes.seed = config.optimizer, config.scheduler, config.seed
+    if run.resumed:
+        _check_length(config, run, plan)
+    elif plan.total <= run.step:
         raise InputError(
-            f"The fork starts at step {attempt.step}, and the run would end at step {plan.total}. "
+            f"The fork starts at step {run.step}, and the run would end at step {plan.total}. "
             "Raise trainer.epochs or trainer.max_steps."
         )
-    if config.trainer.stop_at is not None and config.trainer.stop_at < attempt.step:
-        raise InputError(f"trainer.stop_at={config.trainer.stop_at} is past: the run is at step {attempt.step}.")
-    for setting, key in watched_scores(config).items():
+    if config.trainer.stop_at is not None and config.trainer.stop_at < run.step:
+        raise InputError(f"trainer.stop_at={config.trainer.stop_at} is past: the run is at step {run.step}.")
+    for setting, key in watched_metrics(config).items():
         if "val" not in data.named:
             raise InputError(f"{setting}={key} needs validation data. Add data.val_fraction=0.1.")
 
 
-def watched_scores(config: Config) -> dict[str, str]:
-    """The validation scores that settings ask for."""
+def watched_metrics(config: Config) -> dict[str, str]:
+    """The validation metrics that settings ask for."""
     watched = {"eval.monitor": monitored(config.eval.monitor)} if config.eval.monitor else {}
-    if kind_of(config.scheduler) == "plateau" and not (key := schedules.plateau_monitor(config)).startswith("train/"):
+    if (key := schedules.plateau_monitor(config.scheduler)) and not key.startswith("train/"):
         watched["scheduler.monitor"] = key
     return watched
 
 
-def _check_length(config: Config, attempt: Attempt, plan: Plan) -> None:
-    folder = attempt.options.folder
+def _check_length(config: Config, run: Run, plan: Plan) -> None:
+    folder = run.options.folder
     old = with_defaults(folder.settings())["trainer"]
-    before = max(attempt.step, Plan.of(old["epochs"], old["max_steps"], plan.batching, plan.origin).total)
+    before = max(run.step, Plan.of(old["epochs"], old["max_steps"], plan.batching, plan.origin).total)
     if before == plan.total:
         return
     key = "max_steps" if config.trainer.max_steps != old["max_steps"] else "epochs"
@@ -127,12 +134,12 @@ def _check_length(config: Config, attempt: Attempt, plan: Plan) -> None:
             f"{folder} is {before} steps long ({was}), and cannot shrink to {plan.total} ({wanted}). "
             f"Keep its length, and pause it with trainer.stop_at={plan.total} if you like."
         )
-    reached = [row["step"] for row in metrics.last_rows(folder.metrics, 1)]
-    reached += [attempt.step, *(one.end_step or 0 for one in folder.history())]
-    if schedules.depends_on_length(config, max(reached)):
-        source = store.path_of(folder.checkpoints, attempt.step)
+    reached = [row["step"] for row in rows.last_rows(folder.metrics, 1)]
+    reached += [run.step, *(one.end_step or 0 for one in folder.history())]
+    if schedules.depends_on_length(config.scheduler, max(reached)):
+        source = store.path_of(folder.checkpoints, run.step)
         raise InputError(
-            f"{folder} has {was}. With {wanted}, scheduler={kind_of(config.scheduler)} would change rates that "
-            "are already used.\nTo go on under the longer schedule: "
+            f"{folder} has {was}. With {wanted}, scheduler={kind_of(config.scheduler)} would change learning "
+            "rates that are already used.\nTo go on under the longer schedule: "
             + console.command("train", override("fork", str(source)), wanted)
         )

@@ -4,15 +4,16 @@ import bisect
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.optim import Optimizer, lr_scheduler
 
-from harness.config.schema import Config
 from harness.config.settings import kind_of, options_of, wants_highest
 from harness.data.order import Batching, Position
+from harness.metrics import keys
 from harness.metrics.best import monitored
 from harness.runtime.errors import InputError
 from harness.training import targets
@@ -48,9 +49,56 @@ class Plan:
         return self.batching.steps_by(self.origin.epoch + 1, self.origin), self.batching.count()
 
 
-def build(config: Config, optimizer: Optimizer, plan: Plan) -> Any:
-    """The scheduler, or None if the rate never changes."""
-    kind, options = kind_of(config.scheduler), options_of(config.scheduler)
+class Schedules:
+    """The schedulers of all the optimizers, made from `scheduler.*`."""
+
+    def __init__(self, settings: dict[str, Any], plan: Plan, root: str, device: torch.device) -> None:
+        self._settings, self._plan, self._root = settings, plan, root
+        self._schedulers: list[Any] = []
+        self._by_epoch = kind_of(settings) == "custom" and settings["interval"] == "epoch"
+        self._monitor = plateau_monitor(settings)
+        self.plateau: dict[str, Any] = {"total": torch.zeros((), device=device), "steps": 0}
+
+    def add(self, optimizer: Optimizer) -> Any:
+        """The optimizer's scheduler, or None if its learning rate never changes."""
+        if scheduler := _build(self._settings, optimizer, self._plan, self._root):
+            self._schedulers.append(scheduler)
+        return scheduler
+
+    def step(self, step: int) -> None:
+        """Move on to the learning rate that follows `step`."""
+        for scheduler in self._schedulers:
+            self._step(scheduler, step)
+
+    def _step(self, scheduler: Any, step: int) -> None:
+        if not self._monitor and (not self._by_epoch or self._plan.is_tick(step, None)):
+            scheduler.step()
+
+    def catch_up(self, scheduler: Any, step: int) -> None:
+        for done in range(1, step + 1):
+            self._step(scheduler, done)
+
+    def watch(self, step: int, metrics: dict[str, Any], validate: Callable[[], dict[str, float]]) -> None:
+        """A plateau goes by a metric instead: a validation's, or the mean of a training one."""
+        if not (key := self._monitor):
+            return
+        plateau, of_training = self.plateau, key.startswith("train/")
+        if of_training:
+            total = plateau["total"] + keys.require("scheduler.monitor", key, metrics)
+            plateau.update(total=total, steps=plateau["steps"] + 1)
+        if not self._plan.is_tick(step, self._settings["every_steps"]):
+            return
+        if of_training:
+            measured = float(plateau["total"]) / plateau["steps"]
+            plateau.update(total=torch.zeros_like(plateau["total"]), steps=0)
+        else:
+            measured = (metrics if key in metrics else validate())[key]
+        for scheduler in self._schedulers:
+            scheduler.step(measured)
+
+
+def _build(settings: dict[str, Any], optimizer: Optimizer, plan: Plan, root: str) -> Any:
+    kind, options = kind_of(settings), options_of(settings)
     if kind == "constant" and not options["warmup_steps"]:
         return None
     try:
@@ -58,13 +106,13 @@ def build(config: Config, optimizer: Optimizer, plan: Plan) -> Any:
             peaks = [group["lr"] for group in optimizer.param_groups]
             return _one_cycle(optimizer, peaks, plan.total, options)
         if kind == "plateau":
-            mode = "max" if wants_highest(plateau_monitor(config), options["mode"]) else "min"
+            mode = "max" if wants_highest(monitored(options["monitor"]), options["mode"]) else "min"
             rest = {key: options[key] for key in ("factor", "patience", "threshold", "cooldown", "min_lr")}
             return lr_scheduler.ReduceLROnPlateau(optimizer, mode, **rest)  # type: ignore[arg-type]
         if kind != "custom":
             return lr_scheduler.LambdaLR(optimizer, _factor(kind, options, plan))
         del options["interval"]
-        built = targets.build("scheduler", options, config.data["root"], optimizer)
+        built = targets.build("scheduler", options, root, optimizer)
     except ValueError as problem:
         raise InputError(f"The scheduler refuses its settings: {problem}. Correct scheduler.*.") from None
     if isinstance(built, lr_scheduler.ReduceLROnPlateau):
@@ -94,20 +142,11 @@ def _factor(kind: str, options: dict[str, Any], plan: Plan) -> Callable[[int], f
     return factor
 
 
-def plateau_monitor(config: Config) -> str:
-    return monitored(config.scheduler["monitor"])
+def plateau_monitor(settings: dict[str, Any]) -> str | None:
+    return monitored(settings["monitor"]) if kind_of(settings) == "plateau" else None
 
 
-def tick(config: Config, schedulers: Iterable[Any], plan: Plan, step: int) -> None:
-    """Move on to the rate that follows `step`. A plateau goes by scores instead."""
-    kind = kind_of(config.scheduler)
-    by_epoch = kind == "custom" and config.scheduler["interval"] == "epoch"
-    if kind != "plateau" and (not by_epoch or plan.is_tick(step, None)):
-        for scheduler in schedulers:
-            scheduler.step()
-
-
-def depends_on_length(config: Config, step: int) -> bool:
-    """Whether the rates up to `step` would have been different in a run of another length."""
-    kind = kind_of(config.scheduler)
-    return kind == "onecycle" or (kind == "cosine" and step > config.scheduler["warmup_steps"])
+def depends_on_length(settings: dict[str, Any], step: int) -> bool:
+    """Whether the learning rates up to `step` would have been different in a run of another length."""
+    kind = kind_of(settings)
+    return kind == "onecycle" or (kind == "cosine" and step > settings["warmup_steps"])

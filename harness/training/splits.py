@@ -21,7 +21,7 @@ from harness.training import targets
 
 @dataclass(frozen=True)
 class Split:
-    source: sources.BatchSource
+    source: sources.SampleSource
     indices: np.ndarray
 
     def __len__(self) -> int:
@@ -33,7 +33,10 @@ class Split:
 
 @dataclass
 class Splits:
-    fingerprint: dict[str, Any]
+    kind: str
+    root: str
+    device: torch.device
+    fingerprint: dict[str, Any] = field(default_factory=dict)
     classes: int | None = None
     named: dict[str, Split] = field(default_factory=dict)
 
@@ -41,7 +44,7 @@ class Splits:
     def train(self) -> Split:
         return self.named["train"]
 
-    def add(self, name: str, source: sources.BatchSource) -> None:
+    def add(self, name: str, source: sources.SampleSource) -> None:
         if not len(source):
             raise InputError(f"data.{name} has no samples. Check its arguments and data.root.")
         self.named[name] = Split(source, np.arange(len(source)))
@@ -72,15 +75,16 @@ class Splits:
             yield from split.source.batches(split.indices, order.Batching(len(split), 256).spans(), None)
 
 
-def load(config: schema.Config, device: torch.device) -> Splits:
-    kind = kind_of(config.data)
-    options = schema.GROUPS["data"][kind](**options_of(config.data))
+def load(settings: dict[str, Any], seed: int, device: torch.device) -> Splits:
+    kind = kind_of(settings)
+    options = schema.GROUPS["data"][kind](**options_of(settings))
+    splits = Splits(kind, options.root, device)
     if isinstance(options, schema.OwnData):
-        splits = _own(options, config.seed, device)
+        _add_own(splits, options, seed)
     elif isinstance(options, schema.Images):
-        splits = _images(kind, options, config.seed, device)
+        _add_images(splits, options, seed)
     else:
-        splits = _generated(options, config.seed, device)
+        _add_generated(splits, options, seed)
     if options.workers and kind != "custom":
         console.say(f"data.workers has no effect on data={kind}, which is batched on the device.")
     if options.val_fraction:
@@ -88,36 +92,33 @@ def load(config: schema.Config, device: torch.device) -> Splits:
             key = "data.val._target_=null" if kind == "custom" else "data.val_samples=0"
             raise InputError(f"This data has a validation split already. Drop data.val_fraction, or add {key}.")
         source = splits.train.source
-        kept, held = order.hold_out(len(source), options.val_fraction, config.seed)
+        kept, held = order.hold_out(len(source), options.val_fraction, seed)
         splits.named.update(train=Split(source, kept), val=Split(source, held))
     return splits
 
 
-def _generated(options: Any, seed: int, device: torch.device) -> Splits:
+def _add_generated(splits: Splits, options: Any, seed: int) -> None:
     if isinstance(options, schema.Ring):
         made = {"train": synthetic.ring(options, seed)}
     else:
         counts = {"train": options.samples, "val": options.val_samples}
         made = {name: synthetic.regression(options, seed, name, count) for name, count in counts.items() if count}
-    splits = Splits({"content": cache.fingerprint(one.numpy() for pair in made.values() for one in pair)})
+    splits.fingerprint["content"] = cache.fingerprint(one.numpy() for pair in made.values() for one in pair)
     for name, tensors in made.items():
-        splits.add(name, sources.TensorSource(*(tensor.to(device) for tensor in tensors)))
-    return splits
+        splits.add(name, sources.TensorSource(*(tensor.to(splits.device) for tensor in tensors)))
 
 
-def _images(kind: str, options: schema.Images, seed: int, device: torch.device) -> Splits:
-    reader = cifar10 if kind == "cifar10" else fashion_mnist
+def _add_images(splits: Splits, options: schema.Images, seed: int) -> None:
+    reader = cifar10 if splits.kind == "cifar10" else fashion_mnist
     found = {name: one for name, one in vars(reader.load(Path(options.root).expanduser(), options.url)).items() if one}
     content = cache.fingerprint(array for one in found.values() for array in (one.pixels, one.labels))
-    splits = Splits({"content": content}, classes=1 + max(int(one.labels.max()) for one in found.values()))
+    splits.fingerprint["content"], splits.classes = content, 1 + max(int(one.labels.max()) for one in found.values())
     for name, labelled in found.items():
-        splits.add(name, Images(labelled, options, seed, device))
-    return splits
+        splits.add(name, Images(labelled, options, seed, splits.device))
 
 
-def _own(options: schema.OwnData, seed: int, device: torch.device) -> Splits:
+def _add_own(splits: Splits, options: schema.OwnData, seed: int) -> None:
     collate = targets.locate("data.collate_fn", options.collate_fn) if options.collate_fn else None
-    splits = Splits({})
     for name, node in {"train": options.train, "val": options.val, "test": options.test}.items():
         if node and node.get("_target_"):
             Seeder(seed, "dataset", name).reseed()
@@ -125,10 +126,9 @@ def _own(options: schema.OwnData, seed: int, device: torch.device) -> Splits:
                 dataset = targets.build(f"data.{name}", node, options.root)
             except FileNotFoundError as problem:
                 raise InputError(f"Cannot build data.{name}: {problem}. Check its path and data.root.") from None
-            splits.add(name, sources.of_dataset(dataset, seed, options.workers, collate, device))
+            splits.add(name, sources.of_dataset(dataset, seed, options.workers, collate, splits.device))
             splits.fingerprint[f"length of data.{name}"] = len(dataset)
             if isinstance(classes := getattr(dataset, "classes", None), list | tuple):
                 splits.classes = splits.classes or len(classes)
         elif name == "train" or (node and node.keys() - {"_target_"}):
             raise InputError(f"data.{name} names no Dataset. Add data.{name}._target_=module.Name.")
-    return splits

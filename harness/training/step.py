@@ -19,29 +19,60 @@ from harness.config.settings import kind_of
 from harness.data import order
 from harness.runtime import capabilities
 from harness.runtime.errors import InputError
+from harness.runtime.heartbeat import FOREVER, SLOW, Heartbeat
 from harness.runtime.ranks import Ranks
 from harness.training.splits import Split
+from harness.training.tasks import TaskModule
 
 MicroBatches = list[tuple[Any, float]]  # this rank's micro-batches, each with its fraction of the global batch
 
 _NOTHING = contextlib.nullcontext()
 
 
-def largest_micro_batch(config: Config, ranks: Ranks) -> int:
-    return -(-config.data["batch_size"] // (ranks.size * config.trainer.micro_batches))
+@dataclass(frozen=True)
+class MicroBatching:
+    """How a batch is shared among the ranks, and cut up on each."""
+
+    ranks: Ranks
+    batch_size: int
+    count: int
+
+    @property
+    def largest(self) -> int:
+        return -(-self.batch_size // (self.ranks.size * self.count))
+
+    def load(
+        self, split: Split, indices: np.ndarray, spans: Iterable[slice], epoch: int | None
+    ) -> Iterator[MicroBatches]:
+        ranks, chosen = self.ranks, split.indices[indices]
+        if ranks.size == self.count == 1:
+            yield from ([(batch, 1.0)] for batch in split.source.batches(chosen, spans, epoch))
+            return
+        planned, ahead = itertools.tee(order.shares(span, ranks.rank, ranks.size, self.largest) for span in spans)
+        batches = split.source.batches(chosen, (span for one in ahead for span, _ in one), epoch)
+        for shares in planned:
+            yield [(next(batches), weight) for _, weight in shares]
 
 
-def micro_batches(
-    split: Split, config: Config, ranks: Ranks, indices: np.ndarray, spans: Iterable[slice], epoch: int | None
-) -> Iterator[MicroBatches]:
-    most = largest_micro_batch(config, ranks)
-    if ranks.size == config.trainer.micro_batches == 1:
-        yield from ([(batch, 1.0)] for batch in split.source.batches(split.indices[indices], spans, epoch))
-        return
-    planned, ahead = itertools.tee(order.shares(span, ranks.rank, ranks.size, most) for span in spans)
-    batches = split.source.batches(split.indices[indices], (span for one in ahead for span, _ in one), epoch)
-    for shares in planned:
-        yield [(next(batches), weight) for _, weight in shares]
+@dataclass(frozen=True)
+class StepOptions:
+    """The part of the config that says how a step is computed."""
+
+    device: torch.device
+    precision: str
+    seed: int
+    strategy: str
+    ipex: bool
+    compiled: bool
+    clip_norm: float | None
+    ema_decay: float | None
+    built_in: bool  # neither the model nor the task is the user's
+
+    @staticmethod
+    def of(config: Config, device: torch.device) -> "StepOptions":
+        trainer, built_in = config.trainer, "custom" not in (kind_of(config.model), kind_of(config.task))
+        top = config.precision, config.seed, config.strategy, config.ipex
+        return StepOptions(device, *top, trainer.compile, trainer.clip_norm, trainer.ema, built_in)
 
 
 @dataclass
@@ -59,36 +90,54 @@ class TrainStep:
     def __init__(
         self,
         forward: Any,
-        modules: list[nn.Module],
+        task_module: TaskModule,
         objectives: list[Objective],
-        scaler: torch.amp.GradScaler | None,
-        config: Config,
-        device: torch.device,
+        options: StepOptions,
         ranks: Ranks,
+        heartbeat: Heartbeat,
+        scaler: torch.amp.GradScaler | None = None,
+        ema: TaskModule | None = None,
     ) -> None:
-        self._forward, self._modules, self._objectives, self._scaler = forward, modules, objectives, scaler
-        self._config, self._ranks = config, ranks
-        self._autocast = capabilities.autocast(device, config.precision)
-        self._parameters = [parameter for module in modules for parameter in module.parameters()]
+        """`forward` is the task module, inside whatever DDP and the compiler have put around it."""
+        self._forward, self._model, self._objectives, self._ema = forward, task_module.model, objectives, ema
+        self._options, self._ranks, self._heartbeat, self._scaler = options, ranks, heartbeat, scaler
+        self._autocast = capabilities.autocast(options.device, options.precision)
+        self._modules = [one for one in (self._model, task_module.task) if isinstance(one, nn.Module)]
+        self._parameters = [parameter for module in self._modules for parameter in module.parameters()]
         # A checkpoint holds one set of buffers, so no rank may train on others. The built-in models only write to
         # theirs while they train, and DDP saves those of rank 0.
-        built_in = "custom" not in (kind_of(config.model), kind_of(config.task))
-        self._shares_buffers = ranks.size > 1 and not (built_in and config.strategy == "ddp")
+        self._shares_buffers = ranks.size > 1 and not (options.built_in and options.strategy == "ddp")
+        self._shapes: set[object] = set()
         if (scaler or ranks.size > 1) and any(one.needs_closure for one in objectives):
             raise InputError("This optimizer reruns the model, which needs one process and no fp16.")
 
     def __call__(self, batch: MicroBatches) -> dict[str, Any]:
         """Train on one batch, and return what to log."""
+        if (shape := _shape(batch)) in self._shapes:
+            return self._update(batch)
+        self._shapes.add(shape)  # kernels are chosen, or compiled, for the first batch of each shape
+        try:
+            with self._heartbeat.patient(FOREVER if self._options.compiled else SLOW):
+                return self._update(batch)
+        except RuntimeError as problem:
+            if "does not have a deterministic implementation" not in str(problem):
+                raise
+            cause = str(problem).partition(", but")[0]
+            raise InputError(f"{cause}. To train without equal bits: trainer.deterministic=false") from None
+
+    def _update(self, batch: MicroBatches) -> dict[str, Any]:
         logged: dict[str, Any] = {}
         for objective in self._objectives:
-            rate = float(objective.optimizer.param_groups[0]["lr"])
+            lr = float(objective.optimizer.param_groups[0]["lr"])
             for key, value in self._train(objective, batch).items():
-                logged[objective.prefix + key] = value
-            logged[f"{objective.prefix}lr"] = rate
+                logged[objective.prefix + key] = float(value.item()) if value.is_cpu else value
+            logged[f"{objective.prefix}lr"] = lr
         if self._scaler:
             self._scaler.update()
         if self._shares_buffers:
             self._ranks.broadcast(buffer for module in self._modules for buffer in module.buffers())
+        if self._ema:
+            average(self._ema.model, self._model, self._options.ema_decay or 0)
         if (first := self._objectives[0]).name is not None:
             total = sum(logged[f"{one.prefix}loss"] for one in self._objectives)
             logged = {"train/loss": total, "train/lr": logged[f"{first.prefix}lr"], **logged}
@@ -114,11 +163,11 @@ class TrainStep:
     def _gradients(self, objective: Objective, batch: MicroBatches) -> dict[str, Tensor]:
         for parameter in self._parameters:  # all of them: another objective's loss reaches these too
             parameter.grad = None
-        if self._config.ipex:
+        if self._options.ipex:
             objective.optimizer.zero_grad()
         means: dict[str, Tensor] = {}
         for index, (inputs, weight) in enumerate(batch, 1):
-            with self._forward.no_sync() if index < len(batch) and self._config.strategy == "ddp" else _NOTHING:
+            with self._forward.no_sync() if index < len(batch) and self._options.strategy == "ddp" else _NOTHING:
                 with self._autocast:
                     values = self._forward(inputs, objective.name)
                 share = weight * self._ranks.size  # DDP and FSDP take the mean over the ranks
@@ -126,14 +175,22 @@ class TrainStep:
                 (self._scaler.scale(loss) if self._scaler else loss).backward()
             for key, value in values.items():
                 part = value.detach().float().mean() * weight if weight != 1 or value.dim() else value.detach()
+                part = part if part.is_cpu or key == "loss" else part.clone()  # it is read later, and may be a buffer
                 means[key] = means[key] + part if key in means else part
         means = self._ranks.all_reduce_sum(means)
-        if limit := self._config.trainer.clip_norm:
+        if limit := self._options.clip_norm:
             if self._scaler:
                 self._scaler.unscale_(objective.optimizer)
             norm = nn.utils.clip_grad_norm_(optimizers.parameters(objective.optimizer), limit)
             means["grad_norm"] = shards.whole(norm)
         return means
+
+
+def _shape(batch: MicroBatches) -> object:
+    first = batch[0][0]
+    while isinstance(first, list | tuple | dict) and first:
+        first = next(iter(first.values())) if isinstance(first, dict) else first[0]
+    return len(batch), first.shape[:1] if isinstance(first, Tensor) else batch[0][1]
 
 
 @torch.no_grad()

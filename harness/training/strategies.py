@@ -41,7 +41,12 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
             yield from _blocks(child)
 
 
-def replicate(task_module: TaskModule) -> nn.Module:
+def wrap(task_module: TaskModule, strategy: str, compiled: bool) -> Any:
+    forward = _replicate(task_module) if strategy == "ddp" else task_module
+    return torch.compile(forward, dynamic=False) if compiled else forward
+
+
+def _replicate(task_module: TaskModule) -> nn.Module:
     ddp = nn.parallel.DistributedDataParallel
     # The step shares the buffers itself. The option that tells DDP so has been renamed.
     renamed = "forward_sync_buffers" in inspect.signature(ddp).parameters

@@ -117,6 +117,8 @@ class TaskModule(nn.Module):
         self.model = model
         self.objectives = _objectives(task, model)
         self._loss = task.loss
+        self.task: Task
+        vars(self)["task"] = task  # not as a submodule, for DDP and FSDP to leave alone
         self._evaluate: Any = task._padded if type(task) is Classify else getattr(task, "evaluate", None)
 
     def forward(self, batch: Any, objective: str | None = None, scoring: bool = False) -> dict[str, Tensor]:

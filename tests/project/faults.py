@@ -118,9 +118,9 @@ def rearm_in_job(fault, number):
 
 
 def die_while_taking_over():
-    from harness.run.recorder import Recorder
+    from harness.metrics.log import MetricsLog
 
-    Recorder.__init__ = lambda *_: mine.FAULTS["kill"]()
+    MetricsLog.__init__ = lambda *_: mine.FAULTS["kill"]()
 
 
 def set_constant(name, value):

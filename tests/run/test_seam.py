@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.run.verdict import SeamCheck
+from harness.run.seam import SeamCheck
 
 from support import harness, seams, tiny
 

@@ -1,0 +1,31 @@
+"""What a checkpoint remembers of its run, besides the tracked objects."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Notes:
+    scores: dict[str, float] = field(default_factory=dict)  # the evaluation of this step, if it had one
+    best: dict[str, Any] | None = None  # the monitor, mode, value and step of the best so far
+    loss: float | None = None
+    epoch: dict[str, Any] | None = None  # this epoch's totals so far, for epochs.csv
+    data: dict[str, Any] = field(default_factory=dict)  # the data's fingerprint
+
+    # The trainer's: the settings that a fork compares its own with, and what this run took from its parent.
+    seed: int | None = None
+    optimizer: dict[str, Any] = field(default_factory=dict)
+    scheduler: dict[str, Any] = field(default_factory=dict)
+    parent: dict[str, Any] | None = None
+
+    # A script's.
+    left_early: int | None = None  # it left its loop when it had asked for this many epochs
+    own_batches: bool = False  # it calls end_step itself
+    epoch_begun: bool = False  # the code above this epoch's batches has run, although no batch has
+    constructed: dict[str, Any] = field(default_factory=dict)  # the settings with which it made its optimizers
+
+    @staticmethod
+    def of(fields: Mapping[str, Any]) -> "Notes":
+        return Notes(**{one.name: fields[one.name] for one in dataclasses.fields(Notes) if one.name in fields})

@@ -1,0 +1,136 @@
+"""Each step's row on its way to metrics.jsonl, and to the views of that file."""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness.metrics import keys, rows
+from harness.metrics.epochs import Epochs
+from harness.metrics.progress import Progress
+from harness.metrics.rows import Row
+from harness.metrics.speed import Speedometer
+from harness.metrics.tensorboard import Board
+from harness.runtime import console, files
+from harness.runtime.errors import NonFinite
+
+FETCH_SECONDS = 0.5  # between reads of an accelerator's results, each of which waits for it
+VIEW_SECONDS = 0.25
+
+
+class MetricsLog:
+    def __init__(
+        self,
+        path: Path,
+        device: torch.device,
+        epochs: Epochs,
+        board: Board | None = None,
+        progress: Progress | None = None,
+        on_row: Callable[[Row], object] = lambda row: None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._path, self._file, self._on_row, self._clock = path, files.Appender(path), on_row, clock
+        self.epochs, self.board, self.progress = epochs, board, progress
+        self.last: Row = {}
+        self._waiting: list[tuple[float, Row]] = []  # rows whose values may still be on the device
+        self._unviewed: list[tuple[float, Row]] = []
+        self._made = self._fetched = clock()
+        self._viewed, self._to_wall_clock = -math.inf, time.time() - self._made
+        self._speed = Speedometer(device, self._made)
+        self._warned = False
+
+    def add(self, row: Row, samples: int, scores: dict[str, float], last: bool) -> None:
+        """Take a finished step's row. A tensor in it is read later, together with others."""
+        now = self._clock()
+        row.update(self._speed.add(now, samples, evaluated=bool(scores), last=last))
+        self._waiting.append((now, row))
+        on_device = len(self._waiting) > 1 or any(type(value) not in (float, int) for value in row.values())
+        if scores:
+            self.epochs.add_scores(scores)
+        if not on_device or last or scores or now - self._fetched >= FETCH_SECONDS:
+            self._write(on_device)
+            if last or scores or now - self._viewed >= VIEW_SECONDS:
+                self._view(last)
+
+    def _write(self, on_device: bool = True) -> None:
+        waiting, self._waiting = self._waiting, []
+        if on_device:
+            _fetch([row for _, row in waiting])
+            self._fetched = self._clock()
+        for made, row in waiting:
+            for key, value in row.items():
+                if not math.isfinite(value) and (keys.is_loss(key) or (key == keys.main_loss(row) and value != value)):
+                    raise NonFinite(f"At step {row['step']}, {key} is {value}.")
+            self._file.write(rows.encode(row))
+            self.epochs.add(row, made - self._made)
+            self._made, self.last = made, row
+            self._unviewed.append((made + self._to_wall_clock, row))
+            self._on_row(row)
+        if self._file.problem and not self._warned:
+            console.warn(f"Could not write to {self._path}: {self._file.problem}. Its rows wait in memory.")
+        self._warned = self._file.problem is not None
+
+    def _view(self, last: bool = False) -> None:
+        if not self._unviewed:
+            return
+        self._viewed = self._clock()
+        unviewed, self._unviewed = self._unviewed, []
+        if self.board:
+            self.board.rows(unviewed)
+        if self.progress:
+            self.progress.show(unviewed[-1][1], self._speed.text(), last)
+
+    def end_epoch(self, epoch: int) -> None:
+        self._write()
+        self.epochs.end(epoch)
+
+    def flush(self) -> None:
+        """Bring every file up to the last step."""
+        self._write()
+        self._file.write()
+        self._view()
+
+    def durability(self) -> Callable[[], None]:
+        """A function, for any thread, that makes the rows so far durable or raises OSError."""
+        problem = self._file.problem
+
+        def sync() -> None:
+            if problem:
+                raise problem
+            files.sync(self._path)
+
+        return sync
+
+    def amend(self, step: int, values: dict[str, Any]) -> None:
+        """Add to the last row."""
+        self.flush()
+        numbers = {key: float(value) for key, value in values.items()}
+        rows.amend(self._path, numbers)
+        if self.board:
+            self.board.rows([(time.time(), {"step": step, **numbers})])
+
+    def close(self, finished: bool) -> None:
+        if self.board:
+            self.board.rows(self._unviewed)
+            self.board.close(finished)
+        if self.progress:
+            self.progress.close()
+        self.epochs.close()
+        self._file.close()
+
+
+def _fetch(waiting: list[Row]) -> None:
+    """Replace the tensors by their values, with one wait for each device."""
+    by_device: dict[torch.device, list[tuple[Row, str]]] = defaultdict(list)
+    for row in waiting:
+        for key, value in row.items():
+            if isinstance(value, torch.Tensor):
+                by_device[value.device].append((row, key))
+    for places in by_device.values():
+        values = torch.stack([row[key].float().reshape(()) for row, key in places]).tolist()
+        for (row, key), value in zip(places, values, strict=True):
+            row[key] = value
