@@ -44,8 +44,8 @@ checkpoint:
 eval:
   every_steps: null     # null is after each epoch
   monitor: null         # null is val/accuracy if there is one, or val/loss
-  mode: null            # min or max; null goes by the score's name
-  test: true            # score the test split too; it never picks a checkpoint
+  mode: null            # min or max; null goes by the metric's name
+  test: true            # evaluate on the test split too; it never picks a checkpoint
 
 log:
   progress: true

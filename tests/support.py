@@ -259,3 +259,12 @@ def installed(name, version, entry_points=""):
 
 def needs(variable, what):
     return pytest.mark.skipif(not os.environ.get(variable), reason=f"set {variable} to {what}")
+
+
+class Clock:
+    """Time that passes only when a test says so."""
+
+    now = 100.0
+
+    def __call__(self):
+        return self.now

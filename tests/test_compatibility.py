@@ -11,7 +11,7 @@ from harness.cli import COMMANDS
 from harness.config import schema, yaml_files
 from harness.config.settings import CONF, class_of, flatten
 
-from support import column, harness, kept, rows, status
+from support import ROOT, column, harness, kept, rows, status
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -43,7 +43,7 @@ def public_names():
             yield from (f"key {group}={kind} {group}.{key} {class_of(f'{group}.{key}')}" for key in keys)
     yield from (f"api {name}" for name in package.__all__)
     for name, member in vars(package.Run).items():
-        if name == "__init__" or not name.startswith("_"):
+        if name == "__init__" or f"`run.{name}" in (ROOT / "docs/own-code.md").read_text():  # the rest is the trainer's
             yield f"api Run.{name}"
             for one in list(inspect.signature(member).parameters.values())[1:] if callable(member) else ():
                 yield f"api Run.{name} {one.replace(annotation=one.empty)}"

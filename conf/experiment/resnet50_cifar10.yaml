@@ -1,5 +1,5 @@
 # @package _global_
-# The standard CIFAR recipe: ResNet-50 with a 3x3 stem, 200 epochs, the rate cut at 100 and 150.
+# The standard CIFAR recipe: ResNet-50 with a 3x3 stem, 200 epochs, the learning rate cut at 100 and 150.
 defaults:
   - override /model: resnet50
   - override /data: cifar10

@@ -1,4 +1,4 @@
 # A linear warm-up, then half a cosine over the rest of the run.
 _kind_: cosine
 warmup_steps: 0
-min_factor: 0.0   # the last rate, as a part of optimizer.lr
+min_factor: 0.0   # the last learning rate, as a part of optimizer.lr

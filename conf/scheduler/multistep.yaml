@@ -1,4 +1,4 @@
-# The rate is multiplied by gamma at each milestone.
+# The learning rate is multiplied by gamma at each milestone.
 _kind_: multistep
 warmup_steps: 0
 milestones: [100, 150]

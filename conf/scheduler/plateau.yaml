@@ -1,6 +1,6 @@
 # torch's ReduceLROnPlateau. It measures on its own cadence, so eval.* cannot change the weights.
 _kind_: plateau
-monitor: val/loss   # a validation score, or train/loss
+monitor: val/loss   # a validation metric, or train/loss
 mode: null          # as eval.mode
 every_steps: null   # null is after each epoch
 factor: 0.1

@@ -56,8 +56,8 @@ class Checkpointer:
         self._problem: BaseException | None = None
         self._retry_at, self._retry_seconds = math.inf, FIRST_RETRY_SECONDS
 
-    def rank(self, step: int, scores: Mapping[str, float]) -> None:
-        if (cost := self._cost(scores)) is not None:
+    def rank(self, step: int, evaluation: Mapping[str, float]) -> None:
+        if (cost := self._cost(evaluation)) is not None:
             self._costs[step] = cost
 
     def is_due(self, step: int) -> bool:
@@ -67,11 +67,11 @@ class Checkpointer:
         now = self._clock()
         return policy.is_due(self._rules, step, now - self._saved_at) or now >= self._retry_at
 
-    def is_wanted(self, step: int, scores: Mapping[str, float]) -> bool:
+    def is_wanted(self, step: int, evaluation: Mapping[str, float]) -> bool:
         """Whether this very step is one to keep."""
         if policy.is_milestone(self._rules, step):
             return True
-        cost = self._cost(scores) if scores else None
+        cost = self._cost(evaluation) if evaluation else None
         return cost is not None and step in policy.best({**self._costs, step: cost}, self._rules.keep_best)
 
     def save(self, capture: Callable[[], Snapshot], before_commit: Callable[[], object]) -> None:

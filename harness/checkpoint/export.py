@@ -6,11 +6,10 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 import torch
-from torch.utils._pytree import tree_map_only
 
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.reader import CheckpointReader
-from harness.runtime import console, files
+from harness.runtime import console, files, torch_private
 from harness.runtime.errors import InputError, RunError
 
 
@@ -55,7 +54,7 @@ def _tutorial_layout(source: CheckpointReader, found: Manifest, weights: dict[st
             content[f"{key}_state_dict"] = _by_position(source.value(name))
         elif kind in ("scheduler", "scaler"):
             content[f"{key}_state_dict"] = source.value(name)
-    return tree_map_only(np.generic, np.generic.item, content)  # or torch.load would refuse the file
+    return torch_private.tree_map_only(np.generic, np.generic.item, content)  # or torch.load would refuse the file
 
 
 def _by_position(state: dict[str, Any]) -> dict[str, Any]:

@@ -32,7 +32,10 @@ def cut(tensor: torch.Tensor, like: Any) -> torch.Tensor:
 
 
 def around(shard: torch.Tensor, like: Any) -> torch.Tensor:
-    """A sharded tensor whose local part is `shard`. That may be on the CPU, unlike with `from_local`."""
+    """A sharded tensor whose local part is `shard`. That may be on the CPU, unlike with `from_local`.
+
+    Only the private `_spec` can make one.
+    """
     return type(like)(shard, copy.copy(like._spec), requires_grad=False)
 
 

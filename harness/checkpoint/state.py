@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from harness.checkpoint import manifest, optimizers, shards, store, tree
 from harness.checkpoint.reader import CheckpointReader
-from harness.runtime import console, devices
+from harness.runtime import console, devices, torch_private
 from harness.runtime.errors import InputError
 
 # In the order of restoring: an optimizer follows its parameters, and a scheduler its optimizer.
@@ -257,12 +257,12 @@ def _unwrapped(value: Any) -> Any:
     while isinstance(value, nn.Module):
         if isinstance(value, nn.DataParallel | nn.parallel.DistributedDataParallel):
             value = value.module
-        elif "_orig_mod" in value._modules:
-            value = value._orig_mod
+        elif (compiled := dict(value.named_children()).get(torch_private.COMPILED)) is not None:
+            value = compiled
         else:
             break
     return value
 
 
 def _plain(key: str) -> str:
-    return key.replace("_orig_mod.", "")
+    return key.replace(f"{torch_private.COMPILED}.", "")

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import xxhash
 
+from harness.runtime import torch_private
 from harness.runtime.errors import InputError
 
 MAX_DEPTH = 20
@@ -65,7 +66,7 @@ def _split_tensor(tensor: torch.Tensor, path: str, tensors: dict[str, torch.Tens
     if torch.nn.parameter.is_lazy(tensor):
         raise InputError(f"{path} has no shape yet. Run the model once before tracking it.")
     if tensor.is_sparse:
-        parts = [tensor._indices(), tensor._values(), list(tensor.shape), tensor.is_coalesced()]
+        parts = [*torch_private.sparse_parts(tensor), list(tensor.shape), tensor.is_coalesced()]
         return {"$sparse": split(parts, path, tensors)}
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
         raise InputError(f"{path} is a kind of tensor that a checkpoint cannot hold. Keep a dense one.")

@@ -19,7 +19,7 @@ COMMANDS = {
     "check": "verify a run's checkpoints, curve and seams",
     "drill": "find out whether a configuration resumes exactly",
     "report": "draw curves and seams as .html or .png",
-    "eval": "score a checkpoint",
+    "eval": "evaluate a checkpoint",
     "export": "write a checkpoint as .safetensors or .pt",
     "doctor": "list devices and what to install, or test that runs resume on one",
 }
@@ -27,6 +27,8 @@ COMMANDS = {
 
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
+    if words[:1] in (["-sc"], ["--shell-completion"], ["--hydra-help"]):  # where Hydra's users and scripts put them
+        words.insert(0, "train")
     listing = "\n".join(f"  {name:8}{purpose}" for name, purpose in COMMANDS.items())
     top = argparse.ArgumentParser(
         "harness",

@@ -65,7 +65,7 @@ def _against(folder: RunFolder, other: RunFolder, found: check.Findings, speak: 
     numerics = compare_flat(folder.numerics(), other.numerics())
     changed += [one for one in numerics if one.key not in {known.key for known in changed}]
     if comparison.step is not None:
-        found.problems.append(f"It parts from {other} at step {comparison.step}.")
+        found.problems.append(f"It diverges from {other} at step {comparison.step}.")
     if speak:
         console.say(f"Against {other}: {comparison}.")
         console.say(f"Settings that differ: {'; '.join(map(str, changed)) or 'none'}.")
@@ -78,7 +78,9 @@ def _replay(folder: RunFolder, found: check.Findings, speak: bool) -> dict[str, 
 
     result = replay(folder, found.checkpoints, announce=speak)
     if result.verdict == "broken":
-        found.problems.append(f"The replay across step {result.seam} parts from it at step {result.comparison.step}.")
+        found.problems.append(
+            f"The replay across step {result.seam} diverges from it at step {result.comparison.step}."
+        )
     if speak:
         console.say(f"Replay: {result.comparison}.")
     if result.verdict == "inconclusive":

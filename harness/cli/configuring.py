@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from harness.config import compose
 from harness.config.compose import Composer
 from harness.config.settings import Settings
+from harness.launch import saved_runs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def composer(arguments: argparse.Namespace, base: Settings | None = None) -> Composer:
-    return Composer(arguments.config_name, arguments.config_dir, base)
+    return Composer(arguments.config_name, arguments.config_dir, (lambda typed: base) if base else saved_runs.base_for)
 
 
 def typed_keys(overrides: Sequence[str]) -> set[str]:

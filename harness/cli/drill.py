@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     if config.strategy != "single":
         raise InputError("A drill runs in one process. Add strategy=single.")
-    config = single.with_inheritance(config, configuring.typed_keys(arguments.overrides), in_child=True)
+    config = single.with_forked_settings(config, configuring.typed_keys(arguments.overrides), in_child=True)
     result = drill(config, announce=not arguments.json)
     if arguments.json:
         printing.as_json({**dataclasses.asdict(result), "step": result.comparison.step})

@@ -1,4 +1,4 @@
-"""Score a checkpoint on the validation and test data.
+"""Evaluate a checkpoint on the validation and test data.
 
 A run brings its own config, and overrides apply on top. For any other file of weights, name the
 experiment that has its model and data.
@@ -9,8 +9,8 @@ import logging
 from pathlib import Path
 
 from harness.cli import configuring, heavy_imports, printing
-from harness.config.compose import trainer_settings
 from harness.config.settings import is_own_loop
+from harness.launch.saved_runs import trainer_settings
 from harness.run import choose
 from harness.run.folder import run_around
 from harness.runtime import console
@@ -31,17 +31,17 @@ def run(arguments: argparse.Namespace) -> int:
     config = configuring.composer(arguments, base).config(arguments.overrides)
     typed = configuring.typed_keys(arguments.overrides)
     if typed & {"resume", "fork", "init_from"}:
-        raise InputError("eval scores the weights at PATH. Drop resume=, fork= and init_from=.")
+        raise InputError("eval evaluates the weights at PATH. Drop resume=, fork= and init_from=.")
     if base and config.data["val_fraction"] and typed & {"seed", "data.val_fraction"}:
         console.warn("This holds out other samples than the run did, so it has trained on some of them.")
     with heavy_imports():
         from harness.training import eval_checkpoint
 
     with console.showing(logging.WARNING if arguments.json else logging.INFO):
-        scores = eval_checkpoint.score_checkpoint(config, found or path)
+        scores = eval_checkpoint.evaluate_checkpoint(config, found or path)
     if arguments.json:
         printing.as_json({"step": found[1].step if found else None, **scores})
     else:
         console.say(f"{found[0] if found else path}")
-        printing.table([["score", "value"], *([key, f"{value:.6g}"] for key, value in scores.items())])
+        printing.table([["metric", "value"], *([key, f"{value:.6g}"] for key, value in scores.items())])
     return 0

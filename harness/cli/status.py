@@ -5,7 +5,8 @@ from pathlib import Path
 
 from harness.cli import printing
 from harness.config.settings import is_own_loop
-from harness.evidence import status, tables
+from harness.evidence import tables
+from harness.run import status
 from harness.run.folder import RunFolder, runs_under
 from harness.runtime import console
 from harness.runtime.errors import InputError

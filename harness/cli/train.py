@@ -9,17 +9,22 @@ harness train --cfg job                       every setting
 """
 
 import argparse
+import dataclasses
+import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
 from hydra.types import RunMode
 
-from harness.cli import configuring, heavy_imports, printing
+from harness.cli import COMMANDS, configuring, heavy_imports, printing
 from harness.config import compose
 from harness.config.settings import override
 from harness.config.validate import resolve, validate
-from harness.evidence import status, tables
+from harness.evidence import tables
+from harness.launch import saved_runs
+from harness.run import status
 from harness.run.folder import RunFolder
 from harness.runtime import console, signals
 from harness.runtime.errors import InputError
@@ -34,10 +39,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-p", "--package", help="with --cfg: show only this section")
     topics = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
     parser.add_argument("-i", "--info", nargs="?", const="all", choices=topics, help="show how Hydra composes")
+    parser.add_argument("--hydra-help", action="store_true", help="show Hydra's own flags and config groups")
+    parser.add_argument(
+        "-sc", "--shell-completion", action="store_true", help='Tab completion: eval "$(harness -sc install=bash)"'
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     composer, overrides = configuring.composer(arguments), compose.quote_paths(arguments.overrides)
+    if arguments.shell_completion:
+        return _complete(composer, overrides)
+    if arguments.hydra_help:
+        add_arguments(parser := argparse.ArgumentParser(add_help=False))
+        with composer.hydra() as hydra:
+            hydra.hydra_help(composer.config_name, parser, arguments)
+        return 0
     if (arguments.resolve or arguments.package) and not arguments.cfg:
         raise InputError("--resolve and --package only say what --cfg shows. Add --cfg job.")
     if arguments.cfg or arguments.info:
@@ -58,11 +74,31 @@ def run(arguments: argparse.Namespace) -> int:
         from harness.launch import find, process, single, torchrun
 
         process.preload()
-    if compose.under_torchrun():
+    if saved_runs.under_torchrun():
         return torchrun.train(config, typed).status
-    config = single.with_inheritance(config, typed, config.recovery.enabled)
+    config = single.with_forked_settings(config, typed, config.recovery.enabled)
     folder = find.folder_for(config)
     return single.train(single.with_retention(config, folder, typed), folder).status
+
+
+def _complete(composer: compose.Composer, request: list[str]) -> int:
+    """Hydra's scripts call the program by its name alone, with the line so far in COMP_LINE."""
+    line, sys.argv[0] = os.environ.get("COMP_LINE", ""), "harness"
+    if any(word.startswith("query=") for word in request):
+        if not (named := re.match(r"\s*\S+\s+\S+\s", line)):
+            print(*COMMANDS)
+            return 0
+        if line.split()[1] not in ("train", "drill"):
+            return 0  # the shell goes on to file names
+        folder = re.search(r"\s(?:-cd|-cp|--config-dir|--config-path)[ =](\S+)\s", line)
+        composer = dataclasses.replace(composer, config_dir=folder[1]) if folder else composer
+        os.environ["COMP_LINE"] = "harness " + line[named.end() :]
+    try:
+        with composer.hydra() as hydra:
+            hydra.shell_completion(composer.config_name, request)
+    except ValueError:
+        raise InputError("Give -sc one of install=SHELL and uninstall=SHELL, for bash, zsh or fish.") from None
+    return 0
 
 
 def _sweep(composer: compose.Composer, overrides: list[str]) -> int:

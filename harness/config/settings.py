@@ -139,7 +139,7 @@ def override(key: str, value: Any) -> str:
 
 
 def known_mode(monitor: str) -> str | None:
-    """Whether a score is best at its min or its max, if its name tells."""
+    """Whether a metric is best at its min or its max, if its name tells."""
     name = re.sub(r"[^a-z0-9]", " ", monitor.lower().rpartition("/")[2])
     return next((mode for mode, names in _BEST_AT.items() if re.search(names, name)), None)
 

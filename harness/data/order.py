@@ -57,7 +57,7 @@ class Batching:
 
 
 def shares(span: slice, rank: int, ranks: int, most: int) -> list[tuple[slice, float]]:
-    """One rank's part of a batch, in pieces of at most `most` samples, each with its fraction of the batch.
+    """One rank's part of a batch, in micro-batches of at most `most` samples, each with its fraction of the batch.
 
     Every rank gets as many pieces as the others, or it would leave them waiting. A piece with nothing
     in it borrows two samples and counts for nothing.

@@ -6,10 +6,9 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
-from harness.runtime import capabilities, devices, seeding, signals
+from harness.runtime import capabilities, devices, seeding, signals, torch_private
 from harness.runtime.errors import InputError
 
 
@@ -114,7 +113,7 @@ class DatasetSource:
                 return value.to(device, non_blocking=ahead)
             return value.to(device) if hasattr(value, "to") else value
 
-        return tree_map(move, batch)
+        return torch_private.tree_map(move, batch)
 
 
 @contextlib.contextmanager

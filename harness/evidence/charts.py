@@ -10,8 +10,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from harness.evidence.curves import Curves, Series
-from harness.evidence.status import Status
 from harness.metrics import keys
+from harness.run.status import Status
 from harness.runtime import console
 
 POINTS = 1200

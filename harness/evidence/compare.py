@@ -1,4 +1,4 @@
-"""Where two runs part: the one comparison behind `drill`, `check --replay` and `check --against`."""
+"""Where two runs diverge: the one comparison behind `drill`, `check --replay` and `check --against`."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass

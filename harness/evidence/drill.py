@@ -23,7 +23,7 @@ from harness.evidence import scratch
 from harness.evidence.compare import Comparison, Trace, compare
 from harness.metrics import keys
 from harness.run.folder import RunFolder
-from harness.runtime import console
+from harness.runtime import console, torch_private
 from harness.runtime.errors import InputError
 from harness.training.trainer import Trainer
 
@@ -138,9 +138,9 @@ def _loose_values(trainer: Trainer) -> Iterator[tuple[str, str]]:
         owners["data.train"] = source.dataset
     for owner, one in owners.items():
         values = {**getattr(one, "__dict__", {})}
-        values.update({name: one._buffers[name] for name in values.get("_non_persistent_buffers_set", ())})
+        values.update(torch_private.unsaved_buffers(one) if isinstance(one, torch.nn.Module) else {})
         for name, value in values.items():
-            if (text := _fingerprint(value)) is not None and name != "_opt_called":
+            if (text := _fingerprint(value)) is not None and name != torch_private.STEP_MARK:
                 yield f"{owner}.{name}", text
 
 

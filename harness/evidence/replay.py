@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.checkpoint import store
-from harness.config.compose import trainer_settings
 from harness.config.validate import validate
 from harness.evidence import scratch
 from harness.evidence.compare import Comparison, Trace, compare
+from harness.launch.saved_runs import trainer_settings
 from harness.run import provenance
 from harness.run.folder import RunFolder
 from harness.runtime import console

@@ -1,15 +1,17 @@
 """`report`: one page, or one picture, that needs no other file."""
 
-import html
 import io
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+import jinja2
 import matplotlib
+from markupsafe import Markup
 
-from harness.evidence import charts, curves, status, tables
+from harness.evidence import charts, curves, tables
 from harness.evidence.charts import Drawn
+from harness.run import status
 from harness.run.folder import RunFolder
 from harness.runtime import console, files
 
@@ -31,62 +33,25 @@ def write(folders: Sequence[RunFolder], output: Path) -> None:
 
 
 def _page(folders: Sequence[RunFolder], runs: Sequence[Drawn], svg: str) -> str:
-    names, statuses = [run.label for run in runs], [run.status for run in runs]
-    title = _text(names[0] if len(runs) == 1 else console.count(len(runs), "run"))
-    ranked = sorted(runs, key=lambda run: status.rank(run.status))
-    body = [
-        f"<h1>{title}</h1>",
-        _verdict(statuses),
-        _table(tables.runs([run.status for run in ranked], [run.label for run in ranked])),
-        f"<figure>{svg[svg.index('<svg') :]}</figure>",
-    ]
-    if len(runs) > 1:
-        body += [
-            "<h2>Settings that differ</h2>",
-            _settings(tables.differing([one.settings() for one in folders], names)),
-        ]
-    for run in runs:
-        kept = console.some(map(str, run.status["checkpoints"]), 40) or "none"
-        heading = "Attempts" if len(runs) == 1 else f"Attempts of {_text(run.label)}"
-        body += [
-            f"<h2>{heading}</h2>",
-            _table(tables.attempts(run.status)),
-            f'<p class="aside">Checkpoints kept: {kept}.</p>',
-        ]
-    style = Path(__file__).with_name("report.css").read_text()
-    return (
-        '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f"<title>{title}</title>\n<style>\n{style}</style>\n<main>\n" + "\n".join(body) + "\n</main>\n</html>\n"
+    names, ranked = [run.label for run in runs], sorted(runs, key=lambda run: status.rank(run.status))
+    settings = tables.differing([one.settings() for one in folders], names)
+    if len(settings[0]) > len(settings) > 1:  # a sweep has many runs and few settings
+        settings = [list(row) for row in zip(["run", *names], *settings[1:], strict=True)]
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        trim_blocks=True,
+        finalize=lambda value: value if isinstance(value, Markup) else console.plain(value),
     )
-
-
-def _settings(table: tables.Table) -> str:
-    if len(table) == 1:
-        return "<p>None.</p>"
-    wide = len(table[0]) > len(table)  # a sweep has many runs and few settings
-    return _table([list(row) for row in zip(["run", *table[0][1:]], *table[1:], strict=True)] if wide else table)
-
-
-def _verdict(statuses: Sequence[status.Status]) -> str:
-    seams = [attempt["seam"] for one in statuses for attempt in one["attempts"] if attempt["seam"]]
-    if broken := seams.count("broken"):
-        return f'<p class="verdict broken">Broken: {broken} of {console.count(len(seams), "seam")}.</p>'
-    if not seams:
-        return '<p class="verdict restored">Never resumed, so there is no seam.</p>'
-    often = "once" if len(seams) == 1 else console.count(len(seams), "time")
-    return f'<p class="verdict exact">Resumed {often}, and no seam is broken.</p>'
-
-
-def _table(table: tables.Table) -> str:
-    def cell(heading: str, value: str) -> str:
-        badge = value in _BADGES.get(heading, ())
-        return f'<td><span class="badge {value}">{value}</span></td>' if badge else f"<td>{_text(value)}</td>"
-
-    head = "".join(f"<th>{_text(heading)}</th>" for heading in table[0])
-    rows = "\n".join(f"<tr>{''.join(map(cell, table[0], row))}</tr>" for row in table[1:])
-    return f'<div class="scroll"><table>\n<tr>{head}</tr>\n{rows}\n</table></div>'
-
-
-def _text(value: str) -> str:
-    return html.escape(console.plain(value))
+    return templates.get_template("report.html.jinja").render(
+        title=names[0] if len(runs) == 1 else console.count(len(runs), "run"),
+        runs=runs,
+        seams=[attempt["seam"] for run in runs for attempt in run.status["attempts"] if attempt["seam"]],
+        summary=tables.runs([run.status for run in ranked], [run.label for run in ranked]),
+        settings=settings,
+        svg=Markup(svg[svg.index("<svg") :]),
+        badges=_BADGES,
+        attempts=tables.attempts,
+        count=console.count,
+        some=console.some,
+    )

@@ -71,7 +71,7 @@ def run(found: Machine, say: Callable[[str], object]) -> list[Check]:
 
         def config(*overrides: str, device: str = found.device, stop_at: int | None = None) -> Config:
             common = [override("data.root", temporary), f"device={device}", "data.batch_size=8", "eval.test=false"]
-            composed = Composer("config", None).config([*common, f"trainer.max_steps={STEPS}", *overrides])
+            composed = Composer().config([*common, f"trainer.max_steps={STEPS}", *overrides])
             return scratch.quiet(composed, stop_at, SAVE_EVERY)
 
         def job(name: str, settings: Config) -> _Job:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from harness.config import schema
 from harness.config.settings import ABSENT, Settings, class_of, flatten, show, with_defaults
-from harness.evidence.status import Status
+from harness.run.status import Status
 from harness.runtime import console
 
 Table = list[list[str]]  # the first row is the heading

@@ -54,7 +54,7 @@ def measure(root: Path, device_name: str) -> Speed:
     size = SIZE_ON_CPU if device_name == "cpu" else SIZE_ELSEWHERE
     recipe = ["experiment=resnet50_cifar10_224", f"data.size={size}", f"data.batch_size={BATCH}", "precision=auto"]
     recipe += [override("data.root", str(root)), f"device={device_name}", "trainer.epochs=9999", "optimizer.lr=1e-6"]
-    config = scratch.quiet(Composer("config", None).config(recipe), None)
+    config = scratch.quiet(Composer().config(recipe), None)
     watch, speeds = _Stopwatch(devices.resolve(device_name)), []
 
     def after_step(trainer: Trainer) -> None:

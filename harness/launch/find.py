@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from harness.config import schema
-from harness.config.compose import named_run
 from harness.config.schema import Config
 from harness.config.settings import (
     ABSENT,
@@ -23,6 +22,7 @@ from harness.config.settings import (
     show,
     with_defaults,
 )
+from harness.launch.saved_runs import named_run
 from harness.run.folder import RunFolder, open_run, runs_under
 from harness.runtime import console
 from harness.runtime.errors import InputError

@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 
 from harness.run import provenance
 from harness.run.ending import Ending, ending_of, stopped_by
-from harness.runtime import console, devices, signals
+from harness.runtime import console, devices, signals, torch_private
 from harness.runtime.errors import HarnessError, RunError
 from harness.runtime.heartbeat import Heartbeat
 
@@ -39,10 +39,7 @@ _DUMP = getattr(signal, "SIGQUIT", None)
 def preload() -> None:
     """Import all that an attempt needs, without touching a device or a thread pool, so that forks are quick."""
     if devices.can_fork():
-        # Building an optimizer imports the first, and deterministic mode the second.
-        import torch._dynamo
-        import torch._inductor.config  # noqa: F401
-
+        torch_private.import_lazy_parts()
     provenance.own_source()
     provenance.git_commit()
     gc.freeze()
@@ -152,17 +149,17 @@ class Child:
                 self.stacks = Path(self._stacks).read_text(errors="replace").strip()
                 os.unlink(self._stacks)
 
-    def _watch(self, silence: Watchdog, stop: Callable[[], int]) -> Ending:
+    def _watch(self, watchdog: Watchdog, stop: Callable[[], int]) -> Ending:
         process, heartbeat = self._process, self._heartbeat
         while not wait([self._receiver, process.sentinel], POLL_SECONDS) and process.is_alive():
             heartbeat.stop = stop()
             if heartbeat.stop and not heartbeat.begun:
                 return stopped_by(heartbeat.stop)
-            if silence.too_long():
+            if watchdog.too_long():
                 if _DUMP:
                     os.kill(process.pid, _DUMP)
                     process.join(0.3)
-                return Ending("crashed", f"hang: no progress for {console.duration(silence.seconds)}", 1)
+                return Ending("crashed", f"hang: no progress for {console.duration(watchdog.seconds)}", 1)
         ending = None
         with contextlib.suppress(EOFError, BrokenPipeError):  # the second is how Windows says it
             ending = self._receiver.recv() if self._receiver.poll() else None

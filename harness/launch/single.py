@@ -9,11 +9,11 @@ from typing import Any
 
 from harness.checkpoint import manifest, store
 from harness.config import schema
-from harness.config.compose import named_run
 from harness.config.schema import Config
 from harness.config.settings import differences, settings_of, with_defaults
 from harness.config.validate import validate
 from harness.launch import find, process, remedies, supervisor
+from harness.launch.saved_runs import named_run
 from harness.run.ending import FINISHED, Ending
 from harness.run.folder import RunFolder
 from harness.runtime import console
@@ -25,16 +25,16 @@ from harness.training import fork_optimizer, trainer
 _RETENTION = ("checkpoint.keep_last", "checkpoint.keep_every", "checkpoint.keep_best", "eval.monitor", "eval.mode")
 
 
-def with_inheritance(config: Config, typed: Collection[str], in_child: bool) -> Config:
+def with_forked_settings(config: Config, typed: Collection[str], in_child: bool) -> Config:
     """The config with the optimizer settings that a fork takes over. They are part of its identity."""
     if not config.fork or named_run(config.resume):
         return config
 
-    work = functools.partial(_inherited, config, typed)
+    work = functools.partial(_forked_optimizer, config, typed)
     return validate({**dataclasses.asdict(config), "optimizer": process.call(work) if in_child else work()})
 
 
-def _inherited(config: Config, typed: Collection[str]) -> dict[str, Any]:
+def _forked_optimizer(config: Config, typed: Collection[str]) -> dict[str, Any]:
     with console.showing(logging.ERROR):  # the attempt reads the checkpoint again, and speaks of it
         return fork_optimizer.optimizer_settings(config, typed)
 

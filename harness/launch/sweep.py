@@ -20,9 +20,9 @@ from harness.config import compose
 from harness.config.compose import Composer
 from harness.config.settings import flatten, override
 from harness.config.validate import resolve, validate
-from harness.evidence import status
-from harness.launch import find, single
+from harness.launch import find, saved_runs, single
 from harness.launch.supervisor import Supervisor
+from harness.run import status
 from harness.run.ending import Ending, ending_of
 from harness.run.folder import RunFolder
 from harness.runtime import console, files, signals
@@ -101,7 +101,7 @@ class Job:
 
     def _train(self, composed: DictConfig, record: JobRecord, typed: set[str]) -> tuple[JobRecord, Ending, set[int]]:
         config = validate(resolve(composed))
-        config = single.with_inheritance(config, typed, config.recovery.enabled)
+        config = single.with_forked_settings(config, typed, config.recovery.enabled)
         flat = flatten(dataclasses.asdict(config))
         config.run.sweep = {key: flat.get(key, value) for key, value in record.values.items()}
         earlier = [RunFolder(Path(one.folder)) for one in self.desk.records(record.number) if one.folder]
@@ -154,9 +154,9 @@ def run(composer: Composer, overrides: Sequence[str]) -> tuple[list[JobRecord], 
 
 
 def _require_sweepable(composed: DictConfig, swept: set[str]) -> None:
-    if compose.under_torchrun():
+    if saved_runs.under_torchrun():
         raise InputError("A sweep cannot run under torchrun. Start one torchrun for each job.")
-    if composed.run.dir is not None or compose.named_run(composed.resume) or swept & {"run.dir", "resume"}:
+    if composed.run.dir is not None or saved_runs.named_run(composed.resume) or swept & {"run.dir", "resume"}:
         raise InputError("Each job of a sweep has a folder of its own. Use run.root, and resume=true or auto.")
     sweeper = composed.hydra.sweeper
     if (

@@ -37,7 +37,7 @@ def train(config: Config, typed: Collection[str]) -> Ending:
         single.unsupervised(config)
 
         def claim() -> tuple[Config, RunFolder, bool]:
-            settled = single.with_inheritance(config, typed, in_child=False)
+            settled = single.with_forked_settings(config, typed, in_child=False)
             folder = find.folder_for(settled)
             settled = single.with_retention(settled, folder, typed)
             return settled, folder, stack.enter_context(single.claimed(folder, settled))
@@ -64,9 +64,9 @@ def train(config: Config, typed: Collection[str]) -> Ending:
 
 
 def _watch(heartbeat: Heartbeat, seconds: float | None) -> None:
-    silence = process.Watchdog(heartbeat, seconds)
-    while not silence.too_long():
+    watchdog = process.Watchdog(heartbeat, seconds)
+    while not watchdog.too_long():
         time.sleep(process.POLL_SECONDS)
-    console.error(f"Rank {os.environ['RANK']} has hung: no progress for {console.duration(silence.seconds)}.")
+    console.error(f"Rank {os.environ['RANK']} has hung: no progress for {console.duration(watchdog.seconds)}.")
     faulthandler.dump_traceback()
     os._exit(1)

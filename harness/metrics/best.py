@@ -1,4 +1,4 @@
-"""Which validation score counts, and the best that a run has had."""
+"""Which validation metric counts, and the best that a run has had."""
 
 import math
 from collections.abc import Mapping
@@ -15,43 +15,45 @@ class BestTracker:
         self._mode, self._spoken = mode, False
         self.best = best if best and self._monitor in (None, best["monitor"]) else None
 
-    def _key(self, scores: Mapping[str, float]) -> str | None:
+    def _key(self, evaluation: Mapping[str, float]) -> str | None:
         if self._monitor:
-            return self._monitor if self._monitor in scores else None
-        usual = ("val/accuracy", "val/loss", *(key for key in scores if key.startswith("val/")))
-        return next((key for key in usual if key in scores), None)
+            return self._monitor if self._monitor in evaluation else None
+        usual = ("val/accuracy", "val/loss", *(key for key in evaluation if key.startswith("val/")))
+        return next((key for key in usual if key in evaluation), None)
 
-    def cost(self, scores: Mapping[str, float]) -> float | None:
-        """The monitored score, turned so that lower is better."""
-        if (key := self._key(scores)) is None or not math.isfinite(scores[key]):
+    def cost(self, evaluation: Mapping[str, float]) -> float | None:
+        """The monitored metric, turned so that lower is better."""
+        if (key := self._key(evaluation)) is None or not math.isfinite(evaluation[key]):
             return None
-        return -scores[key] if wants_highest(key, self._mode) else scores[key]
+        return -evaluation[key] if wants_highest(key, self._mode) else evaluation[key]
 
-    def see(self, step: int, scores: Mapping[str, float]) -> None:
-        self._speak_of(scores)
-        if (cost := self.cost(scores)) is None or (key := self._key(scores)) is None:
+    def see(self, step: int, evaluation: Mapping[str, float]) -> None:
+        self._speak_of(evaluation)
+        if (cost := self.cost(evaluation)) is None or (key := self._key(evaluation)) is None:
             return
         so_far = self.cost({key: self.best["value"]}) if self.best and self.best["monitor"] == key else None
         if so_far is None or cost < so_far:
             mode = "max" if wants_highest(key, self._mode) else "min"
-            self.best = {"monitor": key, "mode": mode, "value": scores[key], "step": step}
+            self.best = {"monitor": key, "mode": mode, "value": evaluation[key], "step": step}
 
-    def _speak_of(self, scores: Mapping[str, float]) -> None:
+    def _speak_of(self, evaluation: Mapping[str, float]) -> None:
         """Say once if the choice of the best checkpoint may not be the one that was meant."""
-        if self._spoken or not any(key.startswith("val") for key in scores):
+        if self._spoken or not any(key.startswith("val") for key in evaluation):
             return
-        self._spoken, key = True, self._key(scores)
+        self._spoken, key = True, self._key(evaluation)
         if key is None and self._monitor:
-            console.warn(f"{self._monitor} is monitored, and the scores are {console.some(scores)}. Check its name.")
+            console.warn(
+                f"{self._monitor} is monitored, and the metrics are {console.some(evaluation)}. Check its name."
+            )
         elif key and not (self._mode or known_mode(key)):
             console.warn(f"The highest {key} counts as the best. If lower is better, set the mode (eval.mode) to min.")
 
 
 def monitored(name: str) -> str:
-    """The row's key for a score that may pick a checkpoint or a rate."""
+    """The row's key for a metric that may pick a checkpoint or a learning rate."""
     if name.startswith(("test/", "test_")):
         raise InputError(
-            f"{name} is a test score, and choosing by it would spoil the test. "
-            "Monitor a validation score; data.val_fraction holds some data out for that."
+            f"{name} is a test metric, and choosing by it would spoil the test. "
+            "Monitor a validation metric; data.val_fraction holds some data out for that."
         )
     return name if "/" in name else f"val/{name.removeprefix('val_')}"

@@ -31,8 +31,8 @@ class Epochs:
             totals["loss"] += loss
             totals["losses"] += 1
 
-    def add_scores(self, scores: dict[str, float]) -> None:
-        self.totals["scores"] = {**self.totals["scores"], **scores}
+    def add_evaluation(self, evaluation: dict[str, float]) -> None:
+        self.totals["scores"] = {**self.totals["scores"], **evaluation}
 
     def end(self, epoch: int) -> None:
         totals, self.totals = self.totals, _no_totals()

@@ -43,17 +43,17 @@ class MetricsLog:
         self._speed = Speedometer(device, self._made)
         self._warned = False
 
-    def add(self, row: Row, samples: int, scores: dict[str, float], last: bool) -> None:
+    def add(self, row: Row, samples: int, evaluation: dict[str, float], last: bool) -> None:
         """Take a finished step's row. A tensor in it is read later, together with others."""
         now = self._clock()
-        row.update(self._speed.add(now, samples, evaluated=bool(scores), last=last))
+        row.update(self._speed.add(now, samples, evaluated=bool(evaluation), last=last))
         self._waiting.append((now, row))
         on_device = len(self._waiting) > 1 or any(type(value) not in (float, int) for value in row.values())
-        if scores:
-            self.epochs.add_scores(scores)
-        if not on_device or last or scores or now - self._fetched >= FETCH_SECONDS:
+        if evaluation:
+            self.epochs.add_evaluation(evaluation)
+        if not on_device or last or evaluation or now - self._fetched >= FETCH_SECONDS:
             self._write(on_device)
-            if last or scores or now - self._viewed >= VIEW_SECONDS:
+            if last or evaluation or now - self._viewed >= VIEW_SECONDS:
                 self._view(last)
 
     def _write(self, on_device: bool = True) -> None:

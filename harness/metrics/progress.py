@@ -11,8 +11,8 @@ from harness.metrics.rows import Row
 from harness.runtime import console
 
 
-def metrics_text(scores: Mapping[str, float]) -> str:
-    return "  ".join(f"{key} {value:.4g}" for key, value in scores.items())
+def metrics_text(evaluation: Mapping[str, float]) -> str:
+    return "  ".join(f"{key} {value:.4g}" for key, value in evaluation.items())
 
 
 class Progress:
@@ -38,11 +38,11 @@ class Progress:
             with contextlib.suppress(OSError):  # the terminal may have gone
                 self._bar.update(self._bar.task_ids[0], completed=step, total=self.total, description="  ".join(parts))
                 self._bar.refresh()
-        scores, quiet = metrics_text({key: row[key] for key in filter(keys.is_evaluation, row)}), now - self._said
+        evaluation, quiet = metrics_text({key: row[key] for key in filter(keys.is_evaluation, row)}), now - self._said
         routine = not self._bar and (first or last or quiet >= min(60, max(2, (now - self._began) / 10)))
-        if routine or (scores and quiet >= 1 and not last):
+        if routine or (evaluation and quiet >= 1 and not last):
             shown = parts[:1] if self._bar else parts
-            console.say("  ".join([f"step {step}/{self.total or '?'}", *shown, scores]).rstrip())
+            console.say("  ".join([f"step {step}/{self.total or '?'}", *shown, evaluation]).rstrip())
             self._said = now
 
     def close(self) -> None:

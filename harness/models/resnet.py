@@ -1,6 +1,7 @@
-"""Residual networks. They are written out here because importing torchvision takes seconds.
+"""Residual networks.
 
-ResNet-50 has the layers, names and initialisation of torchvision's, so weights pass between the two.
+ResNet-50 has the layers, names and initialisation of torchvision's, so weights pass between the two. It is written
+out because torchvision has neither ResNet-20 nor the 3x3 stem, and its import adds 0.3 s to each start.
 """
 
 from collections import OrderedDict

@@ -1,8 +1,9 @@
 """Rank 0's record of one attempt: taking over from the one before, the seam between them, and the end."""
 
 import contextlib
+import math
 import platform
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -44,7 +45,7 @@ class Attempt:
             console.say(f"Numerics changed, so the bits may differ from here on: {'; '.join(changed)}")
 
         rows.roll_back(folder.metrics, at.step, folder.set_aside, self.number)
-        self._seam = seam.check_at(folder, before, at.step, numerics, differing) if before or differing else None
+        self._seam = _seam_check(folder, before, at.step, numerics, differing) if before or differing else None
         self._seam_noted = False
         self.log = MetricsLog(
             folder.metrics,
@@ -140,3 +141,23 @@ def _half_way(attempts: Sequence[AttemptRecord], step: int) -> int | None:
         if one.end_step and one.end_step > step:
             return step + max(1, (one.end_step - step) // 2)
     return None
+
+
+def _seam_check(
+    folder: RunFolder,
+    attempts: Sequence[AttemptRecord],
+    step: int,
+    numerics: Mapping[str, Any],
+    differing: Sequence[str],
+) -> seam.SeamCheck:
+    """For an attempt that has rolled the curve back to `step`."""
+    before = rows.last_rows(folder.metrics, seam.WINDOW)
+    if attempts and step > attempts[0].start_step and (not before or before[-1]["step"] != step):
+        console.warn(f"{folder.metrics} lacks the row of step {step}, so the curve will have a gap.")
+    earlier = rows.rolled_back(folder.set_aside, step)
+    # An attempt in between passes its numerics on through the checkpoints that it wrote.
+    oldest = min((row.get("attempt", 0) for row in earlier.values()), default=math.inf)
+    involved = [numerics, *(one.numerics for one in attempts if one.number >= oldest)]
+    exact = all(one.get("trainer.deterministic") and not provenance.changes(one, numerics) for one in involved)
+    splits = {(one.get("ranks"), one.get("trainer.micro_batches")) for one in involved}
+    return seam.SeamCheck(before, earlier, exact, differing, regrouped=len(splits) > 1)

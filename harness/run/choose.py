@@ -32,7 +32,7 @@ def checkpoint_at(given: str | Path, best: bool = False) -> tuple[Path, Manifest
 
 def _best(run: RunFolder, newest: Manifest) -> Path:
     if not (best := newest.notes.best):
-        raise InputError(f"{run} has no validation score, so no checkpoint is the best. Drop --best.")
+        raise InputError(f"{run} has no validation metric, so no checkpoint is the best. Drop --best.")
     if not (path := store.path_of(run.checkpoints, best["step"])).is_dir():
         raise InputError(
             f"The best {best['monitor']} came at step {best['step']}, which {run} has not kept. "

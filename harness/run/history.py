@@ -38,7 +38,7 @@ class AttemptRecord:
     end_time: str | None = None
     state: str | None = None  # finished, stopped, failed or crashed; None until the end is recorded
     cause: str | None = None
-    best: dict[str, Any] | None = None  # the run's best score when this attempt ended
+    best: dict[str, Any] | None = None  # the run's best metric when this attempt ended
 
 
 def summary(attempt: AttemptRecord) -> str:

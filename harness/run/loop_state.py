@@ -10,6 +10,7 @@ from torch import nn
 from harness.checkpoint import optimizers
 from harness.checkpoint.state import State
 from harness.metrics import keys
+from harness.runtime import torch_private
 
 NAME = "_leftovers"
 
@@ -54,7 +55,7 @@ class LoopState:
     def _modules(self) -> dict[str, nn.Module]:
         tracked = self._state.of_kind("module").items()
         named = (pair for top, one in tracked for pair in one.named_modules(prefix=top))
-        return {name.replace("._orig_mod", ""): module for name, module in named}
+        return {name.replace(f".{torch_private.COMPILED}", ""): module for name, module in named}
 
     def state_dict(self) -> dict[str, Any]:
         gradients = {}

@@ -222,8 +222,10 @@ class Run:
         if first:
             self._require_entered()
             if self.resumed:
-                self.state.verify()
-                raise InputError("This step began before the run had resumed. Loop with: while run.step < steps: ...")
+                raise InputError(
+                    "This step began before the run had resumed. Track all that its checkpoint holds "
+                    f"({', '.join(self.resumed.kinds.keys() - {loop_state.NAME})}), then loop: while run.step < steps"
+                )
             self._take_over(None)
         if self._epochs:
             values = self._epochs.row_of_step()

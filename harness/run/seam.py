@@ -4,13 +4,10 @@ import itertools
 import math
 import statistics
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from harness.metrics import keys, rows
+from harness.metrics import keys
 from harness.metrics.rows import Row
-from harness.run import provenance
-from harness.run.folder import RunFolder
-from harness.run.history import AttemptRecord, Seam
+from harness.run.history import Seam
 from harness.runtime import console
 
 WINDOW = 20  # runs with other numerics drift apart in the end, so only the first repeated steps count
@@ -98,23 +95,3 @@ class SeamCheck:
         verdict = "broken" if self._too_far() else "close"
         judged = "too far apart" if verdict == "broken" else "close"
         return Seam(verdict, f"{repeated} {judged} ({self._gap_and_noise()})", self._repeated)
-
-
-def check_at(
-    folder: RunFolder,
-    attempts: Sequence[AttemptRecord],
-    step: int,
-    numerics: Mapping[str, Any],
-    differing: Sequence[str],
-) -> SeamCheck:
-    """For an attempt that has rolled the curve back to `step`."""
-    before = rows.last_rows(folder.metrics, WINDOW)
-    if attempts and step > attempts[0].start_step and (not before or before[-1]["step"] != step):
-        console.warn(f"{folder.metrics} lacks the row of step {step}, so the curve will have a gap.")
-    earlier = rows.rolled_back(folder.set_aside, step)
-    # An attempt in between passes its numerics on through the checkpoints that it wrote.
-    oldest = min((row.get("attempt", 0) for row in earlier.values()), default=math.inf)
-    involved = [numerics, *(one.numerics for one in attempts if one.number >= oldest)]
-    exact = all(one.get("trainer.deterministic") and not provenance.changes(one, numerics) for one in involved)
-    splits = {(one.get("ranks"), one.get("trainer.micro_batches")) for one in involved}
-    return SeamCheck(before, earlier, exact, differing, regrouped=len(splits) > 1)

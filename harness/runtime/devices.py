@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from harness.runtime import builds
+from harness.runtime import builds, torch_private
 from harness.runtime.errors import InputError
 
 CPU = torch.device("cpu")
@@ -56,7 +56,7 @@ def why_absent(kind: str) -> str | None:
     if torch.get_device_module(kind).is_available():
         return None
     built = {"cuda": torch.backends.cuda.is_built, "mps": torch.backends.mps.is_built}
-    if not {**built, "xpu": torch.xpu._is_compiled}.get(kind, lambda: True)():
+    if not {**built, "xpu": torch_private.has_xpu_build}.get(kind, lambda: True)():
         return f"this PyTorch ({torch.__version__}) was built without {kind.upper()} support"
     return "PyTorch supports it, but finds no such device or no driver for it"
 

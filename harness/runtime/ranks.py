@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from harness.runtime import devices
+from harness.runtime import devices, torch_private
 from harness.runtime.errors import HarnessError, RunError
 
 T = TypeVar("T")
@@ -71,7 +71,7 @@ class Ranks:
     def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
         """Overwrite the tensors with those of rank 0."""
         if self.size > 1 and (listed := list(tensors)):
-            dist._broadcast_coalesced(dist.group.WORLD, listed, 1 << 26, 0)  # type: ignore[arg-type]
+            torch_private.broadcast_together(listed)
 
     def new_host_group(self) -> "Ranks":
         """The same ranks with a group of their own, which collectives in another thread need."""

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from harness.data import order
-from harness.runtime import devices
+from harness.runtime import devices, torch_private
 from harness.runtime.errors import InputError
 from harness.runtime.seeding import Seeder
 from harness.training import tasks
@@ -21,8 +21,8 @@ def traceless(model: nn.Module) -> Iterator[None]:
     buffers = [
         (module, name, buffer, buffer.clone())
         for module in model.modules()
-        for name, buffer in module._buffers.items()
-        if buffer is not None and not nn.parameter.is_lazy(buffer) and 0 not in buffer.stride()
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+        if not nn.parameter.is_lazy(buffer) and 0 not in buffer.stride()
     ]
     try:
         with torch.no_grad():
@@ -32,7 +32,7 @@ def traceless(model: nn.Module) -> Iterator[None]:
         for module, mode in modes:
             module.training = mode
         for module, name, buffer, before in buffers:
-            module._buffers[name] = buffer
+            setattr(module, name, buffer)
             buffer.detach().copy_(before.detach())
 
 
@@ -57,10 +57,10 @@ def require_room_for_batch_norm(task_module: tasks.TaskModule, split: Split, see
         if inputs[0].numel() == inputs[0].shape[1]:
             raise InputError(
                 "BatchNorm would be given a single sample. Choose data.batch_size, trainer.micro_batches and the "
-                "number of ranks so that no piece has just one, or add data.drop_last=true."
+                "number of ranks so that no micro-batch has just one, or add data.drop_last=true."
             )
 
-    layers = [one for one in task_module.modules() if isinstance(one, nn.modules.batchnorm._BatchNorm) and one.training]
+    layers = [one for one in task_module.modules() if isinstance(one, torch_private.BatchNorm) and one.training]
     with contextlib.ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(look))

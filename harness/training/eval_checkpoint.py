@@ -1,4 +1,4 @@
-"""`eval`: the scores of saved weights, outside any run."""
+"""`eval`: the metrics of saved weights, outside any run."""
 
 import dataclasses
 from pathlib import Path
@@ -17,7 +17,7 @@ from harness.training.step import MicroBatching, StepOptions
 from harness.training.weights import load_weights
 
 
-def score_checkpoint(config: Config, source: Path | tuple[Path, Manifest]) -> dict[str, float]:
+def evaluate_checkpoint(config: Config, source: Path | tuple[Path, Manifest]) -> dict[str, float]:
     config = dataclasses.replace(config, strategy="single", ipex=False)
     device = preflight.device_for(config, Ranks(), Heartbeat())
     config = preflight.with_precision(config, device)
@@ -38,7 +38,7 @@ def score_checkpoint(config: Config, source: Path | tuple[Path, Manifest]) -> di
         if found and "task" in found.kinds and hasattr(task, "load_state_dict"):
             task.load_state_dict(found.value("task"))
         if not (names := [name for name in data.named if name != "train"]):
-            console.say("There is no validation or test data, so these scores are of the training data.")
+            console.say("There is no validation or test data, so these metrics are of the training data.")
         for suffix, state in weights.items():
             load_weights(task_module.model, state, [])
             evaluator = Evaluator({suffix: task_module}, data, config.eval, sharing, options, Heartbeat())

@@ -72,7 +72,7 @@ class Evaluator:
                 seeder.reseed(number)
                 for inputs, weight in batch:
                     with capabilities.autocast(device, self.options.precision):
-                        values = model(inputs, scoring=True)
+                        values = model(inputs, evaluating=True)
                     for key, value in values.items() if weight else ():
                         found[key].append(value if isinstance(value, Padded) else _per_sample(key, value))
                 self.heartbeat.beat()

@@ -56,7 +56,7 @@ class Parent(abc.ABC):
         if unused := [name for name in self._unused if name not in self._restored]:
             lines.append(f"Not used: {console.some(unused)}.")
         if self.step and not self.keeps_schedule:
-            lines.append(f"The rate follows this run's schedule from step {self.step}.")
+            lines.append(f"The learning rate follows this run's schedule from step {self.step}.")
         console.say(" ".join(lines))
         return {"step": self.step, "restored": self._restored}
 

@@ -116,7 +116,7 @@ def _build(settings: dict[str, Any], optimizer: Optimizer, plan: Plan, root: str
     except ValueError as problem:
         raise InputError(f"The scheduler refuses its settings: {problem}. Correct scheduler.*.") from None
     if isinstance(built, lr_scheduler.ReduceLROnPlateau):
-        raise InputError("ReduceLROnPlateau needs a score to watch. Use scheduler=plateau.")
+        raise InputError("ReduceLROnPlateau needs a metric to watch. Use scheduler=plateau.")
     return built
 
 

@@ -17,7 +17,7 @@ from harness.checkpoint import optimizers, shards
 from harness.config.schema import Config
 from harness.config.settings import kind_of
 from harness.data import order
-from harness.runtime import capabilities
+from harness.runtime import capabilities, torch_private
 from harness.runtime.errors import InputError
 from harness.runtime.heartbeat import FOREVER, SLOW, Heartbeat
 from harness.runtime.ranks import Ranks
@@ -199,10 +199,10 @@ def average(ema: nn.Module, model: nn.Module, decay: float) -> None:
     live = model.state_dict()  # under IPEX, only this has the plain shapes
     names, averaged = zip(*ema.named_parameters(), strict=True)
     targets = [shards.local(live[name]) for name in names]
-    torch._foreach_lerp_([shards.local(one) for one in averaged], targets, 1 - decay)
+    torch_private.lerp_all([shards.local(one) for one in averaged], targets, 1 - decay)
     by_dtype = defaultdict(list)  # a list of mixed dtypes is copied one tensor at a time
     for name, buffer in ema.named_buffers():
         if name in live:
             by_dtype[buffer.dtype].append((buffer, live[name]))
     for pairs in by_dtype.values():
-        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+        torch_private.copy_all([target for target, _ in pairs], [source for _, source in pairs])

@@ -1,24 +1,28 @@
 """The user's own code, named by `_target_`."""
 
-import functools
 import inspect
+import logging
 import os
 import sys
+import urllib.parse
 from collections.abc import Mapping
 from typing import Any
 
-from hydra._internal.utils import _locate
+from hydra.errors import InstantiationException
+from hydra.utils import get_object, instantiate
 
 from harness.config.settings import DATA_ROOT
 from harness.config.validate import replace_text
 from harness.runtime.errors import InputError
+
+logging.getLogger("hydra.utils").addHandler(logging.NullHandler())  # or it would print what it goes on to raise
 
 
 def locate(key: str, name: str) -> Any:
     if os.getcwd() not in sys.path and "" not in sys.path:  # as under `python -m`, but not the script
         sys.path.append(os.getcwd())
     try:
-        return _locate(str(name))
+        return get_object(str(name))
     except (ImportError, ValueError) as problem:
         cause = problem.__cause__ or problem
         absent = isinstance(cause, ModuleNotFoundError) and f"{name}.".startswith(f"{cause.name}.")
@@ -35,33 +39,44 @@ def _is_attribute(cause: BaseException, name: str) -> bool:
 
 
 def build(key: str, node: Mapping[str, Any], root: str, *arguments: Any) -> Any:
-    """Call the node's `_target_` with its other keys. Nodes inside it that have one are built first."""
-
-    def value(path: str, item: Any) -> Any:
-        if isinstance(item, dict):
-            if "_target_" in item:
-                return build(path, item, root)
-            return {name: value(f"{path}.{name}", one) for name, one in item.items()}
-        if isinstance(item, list):
-            return [value(f"{path}.{index}", one) for index, one in enumerate(item)]
-        return replace_text(item, DATA_ROOT, os.path.expanduser(root))
-
-    target = locate(f"{key}._target_", node["_target_"])
-    if not callable(target):
-        raise InputError(f"{key}._target_={node['_target_']} cannot be called. Name a class or a function.")
-    given = {name: item for name, item in node.items() if name not in ("_target_", "_convert_", "_recursive_")}
-    nested = node.get("_recursive_", True)
-    options = {name: value(f"{key}.{name}", item) if nested else item for name, item in given.items()}
-    arguments = (*arguments, *options.pop("_args_", ()))
-    if options.pop("_partial_", False):
-        return functools.partial(target, *arguments, **options)
+    """Hydra's `instantiate`, with plain containers. An exception of the user's own comes through as it is."""
+    _check(key, node, len(arguments))
     try:
-        inspect.signature(target).bind(*arguments, **options)
-    except TypeError as problem:
-        raise InputError(
-            f"Cannot build {key} with {node['_target_']}: {problem}. "
-            f"Add an argument with +{key}.NAME=VALUE, and drop one with ~{key}.NAME."
-        ) from None
-    except ValueError:  # a built-in without a signature
-        pass
-    return target(*arguments, **options)
+        return instantiate(
+            _literal(replace_text(dict(node), DATA_ROOT, os.path.expanduser(root))), *arguments, _convert_="all"
+        )
+    except InstantiationException as problem:
+        error = problem.__cause__ or InputError(f"Cannot build {key}: {problem}")
+    raise error
+
+
+def _check(key: str, node: Any, arguments: int = 0) -> None:
+    """Name the setting that is wrong, before anything is built."""
+    if isinstance(node, Mapping) and "_target_" in node:
+        if not callable(target := locate(f"{key}._target_", node["_target_"])):
+            raise InputError(f"{key}._target_={node['_target_']} cannot be called. Name a class or a function.")
+        named = dict.fromkeys(node.keys() - {"_target_", "_convert_", "_recursive_", "_partial_", "_args_"})
+        try:
+            if not node.get("_partial_"):
+                inspect.signature(target).bind(*range(arguments + len(node.get("_args_", ()))), **named)
+        except TypeError as problem:
+            raise InputError(
+                f"Cannot build {key} with {node['_target_']}: {problem}. "
+                f"Add an argument with +{key}.NAME=VALUE, and drop one with ~{key}.NAME."
+            ) from None
+        except ValueError:  # a built-in without a signature
+            pass
+    if isinstance(node, list) or (isinstance(node, Mapping) and node.get("_recursive_", True)):
+        for name, item in enumerate(node) if isinstance(node, list) else node.items():
+            _check(f"{key}.{name}", item)
+
+
+def _literal(value: Any) -> Any:
+    """The settings are resolved. `instantiate` would take any `${` that is left in them for an interpolation."""
+    if isinstance(value, dict):
+        return {key: _literal(item) for key, item in value.items() if key != "_convert_"}
+    if isinstance(value, list):
+        return list(map(_literal, value))
+    if isinstance(value, str) and "${" in value:
+        return {"_target_": "urllib.parse.unquote", "string": urllib.parse.quote(value)}
+    return value

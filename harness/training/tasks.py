@@ -1,4 +1,4 @@
-"""What to compute. A task gives losses and scores, and the trainer does everything else."""
+"""What to compute. A task gives losses and metrics, and the trainer does everything else."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
@@ -121,8 +121,8 @@ class TaskModule(nn.Module):
         vars(self)["task"] = task  # not as a submodule, for DDP and FSDP to leave alone
         self._evaluate: Any = task._padded if type(task) is Classify else getattr(task, "evaluate", None)
 
-    def forward(self, batch: Any, objective: str | None = None, scoring: bool = False) -> dict[str, Tensor]:
-        if scoring and self._evaluate:
+    def forward(self, batch: Any, objective: str | None = None, evaluating: bool = False) -> dict[str, Tensor]:
+        if evaluating and self._evaluate:
             return dict(self._evaluate(self.model, batch))
         values = self._loss(self.model, batch, objective)
         loss = values.get("loss") if isinstance(values, (dict, Mapping)) else None

@@ -9,7 +9,7 @@ import torch
 
 from harness.checkpoint.reader import CheckpointReader
 from harness.checkpoint.state import restore_module
-from harness.runtime import console
+from harness.runtime import console, torch_private
 from harness.runtime.errors import InputError
 
 
@@ -47,7 +47,7 @@ def _renaming(keys: list[str], wanted: Mapping[str, Any]) -> Callable[[str], str
     """Takes off the prefixes that DDP, the compiler or a LightningModule put on a model's keys."""
 
     def strip(key: str, prefix: str) -> str:
-        return key.replace("_orig_mod.", "").removeprefix(prefix)
+        return key.replace(f"{torch_private.COMPILED}.", "").removeprefix(prefix)
 
     parts = {tuple(strip(key, "").split(".")[:-1]) for key in keys}
     prefixes = {"".join(f"{part}." for part in one[:depth]) for one in parts for depth in range(4)} | {""}

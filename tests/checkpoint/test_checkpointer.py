@@ -2,7 +2,13 @@ from pathlib import Path
 
 import pytest
 
+from harness.checkpoint.checkpointer import Checkpointer
+from harness.checkpoint.manifest import Manifest
+from harness.checkpoint.notes import Notes
+from harness.config.schema import CheckpointConfig
+
 from support import (
+    Clock,
     assert_same,
     contents,
     kept,
@@ -59,9 +65,35 @@ def test_the_last_few_every_nth_and_the_best_are_kept_across_attempts():
     }
 
 
-def test_checkpoints_fall_due_by_the_clock():
-    tiny("run", "checkpoint.every_steps=null", "checkpoint.every_seconds=1e-6", "checkpoint.keep_last=99")
-    assert kept("run") == list(range(22))
+def checkpointer_with(clock):
+    rules = CheckpointConfig(every_steps=None, every_seconds=120, keep_last=9, keep_every=None, keep_best=0)
+    checkpointer = Checkpointer(Path("checkpoints"), rules, lambda evaluation: None, clock=clock)
+
+    def save(step, before_commit=lambda: None):
+        checkpointer.save(lambda: (Manifest(step, 0, 0, {}, 1, Notes(), {}, {}), {}), before_commit)
+        checkpointer.wait()
+
+    return checkpointer, save
+
+
+def test_checkpoints_fall_due_by_the_time_since_the_last():
+    checkpointer, save = checkpointer_with(clock := Clock())
+    for step in range(1, 10):
+        clock.now += 50
+        if checkpointer.is_due(step):
+            save(step)
+    assert kept(".") == [3, 6, 9]
+
+
+def test_a_failing_disk_is_tried_again_after_longer_and_longer_pauses():
+    checkpointer, save = checkpointer_with(clock := Clock())
+    save(0, lambda: Path("absent").read_text())
+    tried = []
+    for step in range(1, 200):
+        clock.now += 1
+        if checkpointer.is_due(step):
+            tried.append(step), save(step, lambda: Path("absent").read_text())
+    assert tried == [1, 3, 7, 15, 31, 63, 123, 183] and kept(".") == []
 
 
 def test_a_checkpoint_names_no_device_and_no_path(straight):

@@ -59,9 +59,9 @@ def test_resume_true_takes_the_newest_and_leaves_a_finished_run_alone():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ("trainer.epochs=5", "would change rates that are already used"),
+        ("trainer.epochs=5", "would change learning rates that are already used"),
         ("trainer.epochs=2", "cannot shrink"),
-        ("eval.monitor=los", "is not among the scores"),
+        ("eval.monitor=los", "is not among the metrics"),
         ("trainer.stop_at=4", "is past"),
         ("run.dir=elsewhere", "name different folders"),
     ],

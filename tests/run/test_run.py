@@ -1,15 +1,18 @@
 import contextlib
+import math
 import os
+import random
 import signal
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from harness import InputError, Run
+from harness import InputError, Run, RunError
 
 from support import (
     PROJECT,
@@ -87,10 +90,10 @@ class Interrupted(Exception):
     pass
 
 
-def fit(folder, body, fail_at=None):
+def fit(folder, body, fail_at=None, every_steps=1):
     """Train with a loop body of the test's. Gives the list that it may append to."""
     data, seen = TensorDataset(torch.linspace(-1, 1, 80).view(20, 4)), []
-    with contextlib.suppress(Interrupted), Run(folder, every_steps=1, progress=False) as run:
+    with contextlib.suppress(Interrupted), Run(folder, every_steps=every_steps, progress=False) as run:
         model = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Dropout(), nn.Linear(4, 1))
         optimizer = torch.optim.Adam(model.parameters(), 0.1)
         run.track(model=model, optimizer=optimizer, notes={"seen": seen})
@@ -156,3 +159,87 @@ def test_a_clean_exit_finishes_the_run_like_break():
     with pytest.raises(SystemExit):
         fit("run", exiting)
     assert (status("run")["state"], kept("run")[-1]) == ("finished", 7)
+
+
+def draw_own_batches(folder, steps=12, fail_at=None, validate="before end_step", **options):
+    with contextlib.suppress(Interrupted), Run(folder, progress=False, **{"every_steps": 4, **options}) as run:
+        model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Linear(4, 1))
+        run.track(model=model, optimizer=(optimizer := torch.optim.Adam(model.parameters(), 0.1)))
+        run.track(scheduler=(scheduler := torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)))
+        torch.rand(3 + bool(run.resumed))  # set-up that draws differently on a resume
+        while run.step < steps:
+            if validate == "at the top" and run.step and run.step % 3 == 0:
+                run.log(val_loss=abs(run.step - 6))
+            if run.step == fail_at:
+                raise Interrupted
+            optimizer.zero_grad()
+            (loss := (model(torch.randn(3, 4)) * random.random() * np.random.rand()).square().mean()).backward()
+            optimizer.step(), scheduler.step()
+            if validate == "before end_step" and (run.step + 1) % 3 == 0:
+                run.log(val_loss=abs(run.step + 1 - 6))
+            run.end_step(loss=loss)
+        run.log(test_loss=1)
+
+
+@pytest.mark.parametrize("validate", ["before end_step", "at the top"])
+def test_a_loop_that_draws_its_own_batches_resumes_exactly(validate):
+    draw_own_batches("straight", validate=validate)
+    for fail_at in (2, 5, 11, None, None):
+        draw_own_batches("run", fail_at=fail_at, validate=validate)
+    assert_same("run", "straight")
+    assert seams("run")[:3] == ["exact"] * 3 and status("run")["best"]["step"] == 6
+    assert [row["step"] for row in rows("run") if "val/loss" in row][:3] == [3, 6, 9]
+    assert column("run", "train/lr")[:2] == [0.1, 0.05] and rows("run")[-1]["test/loss"] == 1
+
+
+def test_end_step_is_refused_where_it_would_count_wrongly():
+    with pytest.raises(InputError, match="is a step already"):
+        fit("nested", lambda run, epoch, loader, *_: [run.end_step() for _ in loader])
+    for resumed in (False, True):
+        with pytest.raises(InputError, match="before the run had resumed") if resumed else contextlib.nullcontext():  # noqa: SIM117
+            with Run("run", progress=False) as run:
+                run.track(model=nn.Linear(1, 1))
+                run.end_step(loss=1)
+
+
+def test_accumulation_by_enumerate_is_saved_after_an_update_and_so_resumes_exactly():
+    def by_enumerate(run, epoch, loader, model, optimizer, backward):
+        for index, batch in enumerate(loader):
+            backward(batch)
+            if index % 2 == 1:
+                optimizer.step(), optimizer.zero_grad()
+
+    fit("straight", by_enumerate), fit("run", by_enumerate, fail_at=8)
+    assert kept("run")[-1] == 7
+    fit("run", by_enumerate)
+    assert_same("run", "straight")
+
+
+def test_validation_above_the_batches_is_logged_on_time_and_keeps_its_checkpoint():
+    def validating_first(run, epoch, loader, model, optimizer, backward):
+        run.state.objects["notes"]["seen"].append(-1)
+        if epoch:
+            run.log(val_loss=epoch)
+        for batch in loader:
+            optimizer.zero_grad(), backward(batch), optimizer.step()
+
+    seen = fit("straight", validating_first, every_steps=None)
+    fit("run", validating_first, fail_at=7, every_steps=None)
+    assert kept("run") == [0, 5] and fit("run", validating_first, every_steps=None) == seen
+    assert {row["step"]: row["val/loss"] for row in rows("run") if "val/loss" in row} == {5: 1, 10: 2}
+
+
+def test_an_edited_learning_rate_is_named(capsys):
+    for lr in (0.1, 0.1, 0.003):
+        with Run("run", progress=False) as run:
+            optimizer = torch.optim.SGD((model := nn.Linear(1, 1)).parameters(), lr)
+            run.track(model=model, optimizer=optimizer, decay=torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5))
+            run.begin(), optimizer.step(), run.state.objects["decay"].step(), run.end_step(loss=1)
+        assert ("lr 0.1 -> 0.003" in capsys.readouterr().err) == (lr != 0.1)
+
+
+def test_a_nan_in_a_loss_of_another_name_stops_the_run():
+    with pytest.raises(RunError, match=r"At step 3, train/mse is nan. Nothing more is saved"), Run("run") as run:
+        run.track(model=nn.Linear(1, 1))
+        while run.step < 9:
+            run.end_step(mse=math.nan if run.step == 2 else 1.0)

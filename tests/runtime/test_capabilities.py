@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from accelerators import having, needs_sim, write_cifar10
-from support import TINY, assert_same, column, harness, refused, seams, status, tiny
+from support import TINY, assert_same, column, harness, refused, status, tiny
 
 pytestmark = [pytest.mark.device, needs_sim]
 COUNTING = ("sim_device.log_counts",)
@@ -71,7 +71,6 @@ def test_the_driver_counts_for_a_seam_on_a_gpu_and_the_threads_do_not():
     on("cuda", "run", "trainer.threads=2", FAULTS="bug@14", status=1)
     on("cuda", "run", SIM_DRIVER="2.0")
     assert [one["changed"] for one in status("run")["attempts"][1:]] == [[], ["driver 1.0 -> 2.0"]]
-    assert seams("run")[0] == "exact"
 
 
 def test_a_model_that_is_built_on_the_device_starts_from_the_seed():

@@ -19,6 +19,7 @@ from support import (
     manifest,
     needs,
     only_run,
+    python,
     rows,
     seams,
     status,
@@ -174,3 +175,15 @@ def test_resnet50_on_real_images_survives_a_kill():
     harness(*recipe, "resume=true")
     assert_same(only_run(), "straight")
     assert 6.5 < column("straight")[0] < 7.8 and column("straight")[-1] < 4
+
+
+@pytest.mark.slow
+def test_a_resume_is_exact_with_several_threads_and_another_hash_seed():
+    """As users run it: in new interpreters, with layers that are wide enough to be shared among the threads."""
+    recipe = ("-m", "harness", "train", "device=cpu", "model.hidden=[512,512]", "model.dropout=0.1", "resume=auto")
+    recipe += ("model.batch_norm=true", "data.batch_size=256", "trainer.max_steps=30", "trainer.ema=0.9")
+    threads = {"OMP_NUM_THREADS": "2"}
+    python(*recipe, "run.dir=straight", PYTHONHASHSEED="random", **threads)
+    python(*recipe, "run.dir=run", "trainer.stop_at=13", PYTHONHASHSEED="random", **threads)
+    python(*recipe, "run.dir=run", PYTHONHASHSEED="random", OMP_NUM_THREADS="1")  # the run keeps its own count
+    assert_same("run", "straight")

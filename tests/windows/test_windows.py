@@ -94,9 +94,15 @@ ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
 for number in (signal.SIGINT, signal.SIGBREAK):
     signal.signal(number, lambda *_: None)
 run = subprocess.Popen([sys.executable, *sys.argv[2:]], stdout=sys.stdout, stderr=sys.stdout, stdin=subprocess.DEVNULL)
-while not pathlib.Path("waiting").exists():
+while not (pathlib.Path("waiting").exists() and pathlib.Path("waiting").read_text()):
     time.sleep(0.05)
-ctypes.windll.kernel32.GenerateConsoleCtrlEvent(int(sys.argv[1]), 0)
+kernel = ctypes.windll.kernel32
+if sys.argv[1] == "0" or not hasattr(ctypes.windll.ntdll, "wine_get_version"):
+    kernel.GenerateConsoleCtrlEvent(int(sys.argv[1]), 0)
+else:  # Wine's console passes on no Ctrl-Break, so this starts the thread that Windows would
+    for pid in (run.pid, int(pathlib.Path("waiting").read_text())):
+        process = ctypes.c_void_p(kernel.OpenProcess(0x1FFFFF, False, pid))
+        assert kernel.CreateRemoteThread(process, None, None, ctypes.windll.kernelbase.CtrlRoutine, 1, 0, None)
 time.sleep(2)  # nothing shows from outside that the event has arrived
 pathlib.Path("go").touch()
 sys.exit(run.wait())

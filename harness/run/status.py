@@ -34,7 +34,7 @@ def of(folder: RunFolder) -> Status:
 
 
 def score(status: Status) -> float | None:
-    """What jobs are ranked by: the best validation score, or else the last loss."""
+    """What jobs are ranked by: the best validation metric, or else the last loss."""
     return status["best"]["value"] if status["best"] else status["loss"]
 
 

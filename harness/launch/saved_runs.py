@@ -1,0 +1,45 @@
+"""A saved run's settings, as the base that a command's overrides apply to."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from harness.config.settings import Settings, is_own_loop, with_defaults
+from harness.config.validate import validate
+from harness.run.folder import RunFolder, open_run, run_around
+from harness.runtime.errors import InputError
+
+
+def named_run(resume: Any) -> str | None:
+    """The folder in `resume=RUN`."""
+    return None if str(resume).lower() in ("true", "false", "auto", "none", "") else str(resume)
+
+
+def under_torchrun() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def trainer_settings(folder: RunFolder) -> Settings:
+    settings = with_defaults(folder.settings())
+    if is_own_loop(settings):
+        raise InputError(f"{folder} was made by a script's own loop, and only that script can run it.")
+    validate(settings)
+    if not under_torchrun():
+        settings["strategy"] = "single"
+    return settings
+
+
+def base_for(typed: Mapping[str, Any]) -> Settings | None:
+    """The settings of the run that `resume=` or `fork=` names, if either does."""
+    if path := named_run(typed.get("resume")):
+        settings = trainer_settings(open_run(path))
+        settings["run"]["dir"] = None
+        return settings
+    parent = run_around(Path(str(typed["fork"])).expanduser()) if typed.get("fork") else None
+    if parent and not is_own_loop(parent.settings()):
+        settings = trainer_settings(parent)
+        settings.update(init_from=None, init_skip=[])
+        settings["run"].update(dir=None, sweep=None)
+        return settings
+    return None

@@ -1,0 +1,53 @@
+import torch
+from torch import nn
+
+from harness.runtime import torch_private as private
+
+from support import python
+
+
+def test_the_list_kernels_change_their_first_list():
+    targets = [torch.zeros(2), torch.zeros(1)]
+    private.copy_all(targets, [torch.ones(2), torch.ones(1)])
+    private.lerp_all(targets, [torch.full([2], 3.0), torch.full([1], 5.0)], 0.5)
+    assert [one.tolist() for one in targets] == [[2, 2], [3]]
+
+
+def test_trees_keep_their_shape():
+    assert private.tree_map_only(int, str, {"a": (1, [2.0])}) == {"a": ("1", [2.0])}
+    assert private.tree_leaves(private.tree_map(abs, [-1, {"a": -2}])) == [1, 2]
+
+
+def test_the_marks_that_pytorch_leaves_on_objects():
+    model = nn.Sequential(nn.Linear(1, 1), nn.SyncBatchNorm(1))
+    assert isinstance(model[1], private.BatchNorm)
+    assert next(iter(torch.compile(model).state_dict())) == f"{private.COMPILED}.0.weight"
+    torch.optim.lr_scheduler.StepLR(optimizer := torch.optim.SGD(model.parameters()), 1)
+    before = set(vars(optimizer))
+    optimizer.step()
+    assert set(vars(optimizer)) - before == {private.STEP_MARK}
+    model.register_buffer("kept", torch.ones(1)), model.register_buffer("not", torch.ones(1), persistent=False)
+    assert list(private.unsaved_buffers(model)) == ["not"]
+
+
+def test_a_sparse_tensor_is_read_without_coalescing_it():
+    tensor = torch.sparse_coo_tensor([[0, 0]], [1.0, 2.0], [1], check_invariants=True)
+    assert [part.tolist() for part in private.sparse_parts(tensor)] == [[[0, 0]], [1, 2]]
+
+
+def test_the_xpu_build_is_told_by_its_version():
+    assert private.has_xpu_build() == ("xpu" in torch.__version__)
+
+
+def test_after_the_lazy_parts_an_optimizer_imports_little_and_a_broadcast_works():
+    script = """
+import sys, torch, torch.distributed as dist
+from harness.runtime import torch_private
+torch_private.import_lazy_parts()
+before = len(sys.modules)
+torch.use_deterministic_algorithms(True), torch.optim.SGD([torch.ones(1)])
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+torch_private.broadcast_together([torch.ones(1), torch.ones(1).long()])
+print("imported", len(sys.modules) - before < 20)
+"""
+    assert "imported True" in python("-c", script)
