@@ -40,7 +40,7 @@ lint: .venv/installed
 	touch $@
 
 .venv/installed: pyproject.toml
-	$(PYTHON) install.py --venv .venv --extras dev,sweeps
+	$(PYTHON) install.py --venv .venv --extras dev,sweeps,ecosystem
 	touch $@ .venv/installed-for-training
 
 .venv-ipex/installed: pyproject.toml

@@ -28,6 +28,7 @@ trainer:
   stop_at: null         # pause at this step; not remembered
   clip_norm: null       # the largest gradient norm
   ema: null             # decay of a moving average of the weights, such as 0.999
+  eval_modules: keep    # modules that arrive in eval mode: keep them so, or train
   micro_batches: 1      # split each batch to save memory
   threads: null         # CPU threads; null is the run's earlier count, or PyTorch's choice
   channels_last: true   # for models with 2-D convolutions

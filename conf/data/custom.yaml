@@ -6,6 +6,7 @@ val:
 test:
   _target_: null
 collate_fn: null    # a function's dotted name
+val_collate_fn: null   # for validation and the test, if not the same; use it to keep mixup out of them
 batch_size: 32      # of one update, over all ranks and micro-batches
 drop_last: false    # leave out an epoch's short last batch
 val_fraction: 0.0   # hold this part of the training data out for validation

@@ -2,19 +2,20 @@
 
 import math
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from harness.checkpoint import policy, store
+from harness.checkpoint import policy, store, tree
 from harness.checkpoint.manifest import Manifest
+from harness.checkpoint.state import State
 from harness.checkpoint.writer import FAILURES, Writer
 from harness.config.schema import CheckpointConfig
 from harness.runtime import console
-from harness.runtime.errors import NonFinite, RunError
+from harness.runtime.errors import Displaced, NonFinite, RunError
 from harness.runtime.ranks import Ranks
 
 FIRST_RETRY_SECONDS = 1.0
@@ -36,17 +37,19 @@ class Checkpointer:
         rules: CheckpointConfig,
         cost: Callable[[Mapping[str, float]], float | None],
         resumed: Manifest | None = None,
-        buffers: Collection[str] = (),
+        state: State | None = None,
         shard_ranks: Ranks | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`cost` turns a step's evaluation into a number of which less is better."""
         self._folder, self._rules, self._cost, self._clock = folder, rules, cost, clock
-        self._writer = Writer(folder, shard_ranks)
+        state = state or State()
+        self._writer = Writer(folder, state.unbounded, shard_ranks)
         self._writing: _Writing | None = None
         self.committed = resumed.step if resumed else None
         self._timings: dict[str, float] = {}  # of the last save, once it is done
-        self._may_be_infinite = set(resumed.non_finite if resumed else buffers)  # such as attention masks
+        buffers = (tree.child(name, key) for name, keys in state.buffers().items() for key in keys)
+        self._may_be_nan = set(resumed.non_finite if resumed else buffers)  # buffers that were so from the start
         self._costs: dict[int, float] = {}
         for step, found in store.readable(folder).items() if rules.keep_best else ():
             self.rank(step, found.notes.scores)
@@ -81,7 +84,7 @@ class Checkpointer:
         self.rank(content.step, content.notes.scores)
         self._costs = {step: self._costs[step] for step in policy.best(self._costs, self._rules.keep_best + 1)}
         costs = dict(self._costs)
-        result = self._writer.write(content, tensors, self._may_be_infinite, before_commit, lambda: self._prune(costs))
+        result = self._writer.write(content, tensors, self._may_be_nan, before_commit, lambda: self._prune(costs))
         self._saved_at, self._retry_at = self._clock(), math.inf
         self._writing = _Writing(content.step, result, self._saved_at - began)
 
@@ -100,7 +103,7 @@ class Checkpointer:
         (step, result, stall), self._writing = self._writing, None
         try:
             content, seconds = result.result()
-        except NonFinite:
+        except (NonFinite, Displaced):
             raise
         except FAILURES as problem:
             self._problem = problem
@@ -113,7 +116,7 @@ class Checkpointer:
             self._retry_seconds = min(2 * self._retry_seconds, LONGEST_RETRY_SECONDS)
             return
         self.committed, self._retry_seconds = step, FIRST_RETRY_SECONDS
-        self._may_be_infinite &= set(content.non_finite)
+        self._may_be_nan &= set(content.non_finite)
         self._timings = {"work/checkpoint_stall_ms": 1e3 * stall, "work/checkpoint_write_ms": 1e3 * seconds}
 
     def take_timings(self) -> dict[str, float]:

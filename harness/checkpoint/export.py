@@ -13,13 +13,13 @@ from harness.runtime import console, files, torch_private
 from harness.runtime.errors import InputError, RunError
 
 
-def write(folder: Path, found: Manifest, output: Path, ema: bool) -> None:
-    source = CheckpointReader.at(folder, found)
+def write(source: CheckpointReader, output: Path, ema: bool) -> None:
+    folder, found = source.folder, source.manifest
     if ema and "ema" not in found.kinds:
         raise InputError(f"{folder} has no EMA weights. Train with trainer.ema=0.999, or drop --ema.")
     modules = [name for name, kind in found.kinds.items() if kind == "module"]
     if main := "ema" if ema else found.only("module", "model"):
-        weights = source.value(main)
+        weights = source.weights(main)
     else:  # a user's own loop with several models
         weights = {f"{name}.{key}": value for name in modules for key, value in source.value(name).items()}
     try:
@@ -58,6 +58,8 @@ def _tutorial_layout(source: CheckpointReader, found: Manifest, weights: dict[st
 
 
 def _by_position(state: dict[str, Any]) -> dict[str, Any]:
+    if "own_layout" in state:
+        return state["own_layout"]
     names = [name for group in state["param_groups"] for name in group["params"]]
     position = {name: index for index, name in enumerate(names)}
     return {

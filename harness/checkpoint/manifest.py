@@ -17,9 +17,10 @@ from harness.runtime.errors import InputError, RunError
 FORMAT = 1
 NAME = "manifest.json"
 ALGORITHM = "xxh3_128"
-MAX_BYTES = 64 << 20
+MAX_BYTES, MAX_VALUES = 64 << 20, 4_000_000
 
 _SEAL = re.compile(rb'"checksum": "([0-9a-f]{32})"')  # the first one is the manifest's own
+_FORMAT = re.compile(rb'\s*\{\s*"format":\s*(\d{1,9})\b')
 _BLANK = b"0" * 32
 
 LeafDigests = dict[str, str]
@@ -99,8 +100,10 @@ def encode(manifest: Manifest) -> bytes:
     fields = {**head, "digest": digest(manifest.leaves()), **vars(manifest), "notes": vars(manifest.notes)}
     lines = ",\n".join(f' "{key}": {json.dumps(value)}' for key, value in fields.items())
     content = f"{{\n{lines}\n}}\n".encode()
-    if len(content) > MAX_BYTES:
-        raise RunError(f"The state has over {MAX_BYTES >> 20} MiB that is not in tensors. Move it into some.")
+    if _is_too_large(content):
+        raise RunError(
+            f"The state has over {MAX_BYTES >> 20} MiB, or {MAX_VALUES:,} values, outside tensors. Move them into some."
+        )
     return content.replace(_BLANK, xxhash.xxh3_128_hexdigest(content).encode(), 1)
 
 
@@ -108,23 +111,32 @@ def read(folder: Path) -> Manifest:
     """The manifest of a checkpoint, if its own checksum holds. The other files are not looked at."""
     try:
         content = files.read_limited(folder / NAME, MAX_BYTES).replace(b"\r\n", b"\n")
-        fields = files.parse_json(content)
     except FileNotFoundError:
         raise Damaged(f"{NAME} is missing") from None
     except PermissionError as problem:
         raise InputError(f"Cannot read {folder / NAME}: {problem.strerror}. Correct its permissions.") from None
     except (OSError, ValueError) as problem:
         raise Damaged(f"{NAME} cannot be read: {problem}") from None
-    number = fields.get("format") if isinstance(fields, dict) else None
-    if type(number) is int and number > FORMAT and not _is_flipped(content, number):
+    number = int(match[1]) if (match := _FORMAT.match(content)) else FORMAT
+    if number > FORMAT and not _is_flipped(content, number):
         raise InputError(f"{folder} is in format {number}, and this harness reads up to {FORMAT}. Upgrade it.")
     if not _is_sealed(content):
         raise Damaged(f"{NAME} does not match its checksum")
+    try:
+        if _is_too_large(content):
+            raise ValueError(f"it holds more than the limit of {MAX_VALUES:,} values")
+        fields = files.parse_json(content)
+    except ValueError as problem:
+        raise Damaged(f"{NAME} cannot be read: {problem}") from None
     try:
         fields["notes"] = Notes.of(fields["notes"])
         return Manifest(**{one.name: fields[one.name] for one in dataclasses.fields(Manifest)})
     except (KeyError, TypeError) as problem:
         raise Damaged(f"{NAME} lacks {problem}") from None
+
+
+def _is_too_large(content: bytes) -> bool:
+    return len(content) > MAX_BYTES or sum(map(content.count, (b",", b"[", b"{"))) > MAX_VALUES
 
 
 def _is_sealed(content: bytes) -> bool:

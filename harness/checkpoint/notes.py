@@ -8,11 +8,19 @@ from typing import Any
 
 @dataclass
 class Notes:
+    # These bind it to its run. Checkpoints from before they existed have none.
+    run: str | None = None  # an id, which attempts.jsonl has too
+    recipe: dict[str, Any] = field(default_factory=dict)
+    curve: dict[str, int] | None = None  # a digest of the rows after the step `since`, and before this one's
+
     scores: dict[str, float] = field(default_factory=dict)  # the evaluation of this step, if it had one
     best: dict[str, Any] | None = None  # the monitor, mode, value and step of the best so far
     loss: float | None = None
     epoch: dict[str, Any] | None = None  # this epoch's totals so far, for epochs.csv
     data: dict[str, Any] = field(default_factory=dict)  # the data's fingerprint
+    samples: dict[str, Any] = field(default_factory=dict)  # signatures of some of its samples
+    data_version: int = 1  # from 2, a huge data set's order is computed, and a dataset's own generators are seeded
+    buffers: dict[str, list[str]] = field(default_factory=dict)  # of each module, those that appeared in training
 
     # The trainer's: the settings that a fork compares its own with, and what this run took from its parent.
     seed: int | None = None

@@ -14,6 +14,8 @@ from harness.checkpoint import shards, tree
 from harness.checkpoint.manifest import Manifest
 from harness.runtime import devices
 
+EVAL_WEIGHTS = "_eval_weights"
+
 
 @dataclass(frozen=True)
 class CheckpointReader:
@@ -22,14 +24,17 @@ class CheckpointReader:
     tensors: Mapping[str, Mapping[str, Any]]  # the dtype and shape of each
     read: Callable[[str], torch.Tensor]  # may give a view of a mapped file, which must not be kept
     folder: Path | None = None
-    on_host: frozenset[str] = frozenset()
+    _manifest: Manifest | None = None
 
     @staticmethod
     def at(folder: Path, manifest: Manifest) -> "CheckpointReader":
         _, read = open_tensors([folder / Path(name).name for name in manifest.files])
-        return CheckpointReader(
-            manifest.state, manifest.kinds, manifest.tensors, read, folder, frozenset(manifest.on_host)
-        )
+        return CheckpointReader(manifest.state, manifest.kinds, manifest.tensors, read, folder, manifest)
+
+    @property
+    def manifest(self) -> Manifest:
+        assert self._manifest, "only a checkpoint in files has one"
+        return self._manifest
 
     @staticmethod
     def of(values: Mapping[str, Any], kinds: Mapping[str, str]) -> "CheckpointReader":
@@ -38,21 +43,30 @@ class CheckpointReader:
         outlines = {name: tree.outline(tensor) for name, tensor in tensors.items()}
         return CheckpointReader(state, kinds, outlines, tensors.__getitem__)
 
+    def buffers(self, name: str) -> list[str]:
+        """The keys of a module's entry that are known to have been buffers."""
+        return self._manifest.notes.buffers.get(name, []) if self._manifest else []
+
     def value(
         self, name: str, targets: Mapping[str, torch.Tensor] | None = None, device: torch.device = devices.CPU
     ) -> Any:
         """One entry. A tensor named in `targets` is copied into that one. The others are new, on `device`."""
         filled = dict(targets or {})
         self._fill(filled)
+        on_host = set(self._manifest.on_host if self._manifest else ())
 
         def fetch(key: str) -> torch.Tensor:
             if key in filled:
                 return filled[key]
             tensor = self.read(key)
-            stays = key in self.on_host or tensor.dtype == torch.uint8  # a generator's state is bytes
+            stays = key in on_host or tensor.dtype == torch.uint8  # a generator's state is bytes
             return tensor.to(devices.CPU if stays else device, copy=True)
 
         return tree.join(self.state[name], fetch)
+
+    def weights(self, name: str) -> dict[str, Any]:
+        """A module's entry, as it is for evaluation. Some optimizers train on other weights than those."""
+        return self.value(name) | (self.value(EVAL_WEIGHTS) if name == "model" and EVAL_WEIGHTS in self.state else {})
 
     @torch.no_grad()
     def _fill(self, targets: Mapping[str, torch.Tensor]) -> None:

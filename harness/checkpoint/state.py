@@ -1,15 +1,15 @@
 """The live objects of a run as one named tree: capturing it, and restoring it in place."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from harness.checkpoint import manifest, optimizers, shards, store, tree
+from harness.checkpoint import manifest, modules, optimizers, shards, store, tree
 from harness.checkpoint.reader import CheckpointReader
 from harness.runtime import console, devices, torch_private
 from harness.runtime.errors import InputError
@@ -26,6 +26,18 @@ _KINDS: dict[str, Any] = {
     "generator": torch.Generator,
     "object": object,
 }
+UNSAVED = "unsaved"  # the kind of a module's further entry, which is there only while it has something to hold
+
+
+def _unsaved(name: str) -> str:
+    return f"_{name}_unsaved"
+
+
+class Captured(NamedTuple):
+    kinds: dict[str, str]
+    state: dict[str, Any]  # as JSON
+    tensors: dict[str, torch.Tensor]  # which are still the live ones
+    on_host: list[str]
 
 
 class State:
@@ -34,6 +46,8 @@ class State:
         self._checkpoints, self._resumed = checkpoints, resumed
         self.objects: dict[str, Any] = {}
         self.kinds: dict[str, str] = {}
+        self._unsaved: dict[str, modules.Unsaved] = {}
+        self._first_keys: dict[str, set[str]] = {}
         self._parameter_names: dict[str, list[str]] = {}
 
     def add(self, objects: Mapping[str, Any]) -> list[str]:
@@ -43,7 +57,10 @@ class State:
         for name in names:
             if name in self.objects:
                 raise InputError(f"{name} is tracked already. Give each object a name of its own.")
-            self.objects[name], self.kinds[name] = _unwrapped(objects[name]), kinds[name]
+            self.objects[name], self.kinds[name] = modules.unwrapped(objects[name]), kinds[name]
+            if kinds[name] == "module":
+                self._unsaved[name] = modules.Unsaved(self.objects[name])
+                self._first_keys[name] = set(self._value(name))
             if kinds[name] == "optimizer":
                 self.names_in(name)  # now, because IPEX replaces the parameters later
         return names
@@ -57,7 +74,7 @@ class State:
     def untracked(self) -> list[str]:
         """What the checkpoint holds, and nothing stands for yet."""
         kinds = self._resumed.kinds if self._resumed else {}
-        return [name for name in kinds if name not in self.kinds and kinds[name] != "scaler"]
+        return [name for name in kinds if name not in self.kinds and kinds[name] not in ("scaler", UNSAVED)]
 
     def verify(self) -> list[str]:
         """The paths at which the objects are not as the checkpoint has them."""
@@ -74,7 +91,7 @@ class State:
     def named_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
         for name, value in self.objects.items():
             if isinstance(value, nn.Module):
-                yield from ((f"{name}.{_plain(key)}", one) for key, one in value.named_parameters())
+                yield from ((f"{name}.{modules.plain(key)}", one) for key, one in value.named_parameters())
             elif isinstance(value, torch.Tensor):
                 yield name, value
 
@@ -93,29 +110,45 @@ class State:
     def device(self) -> torch.device:
         return next((parameter.device for _, parameter in self.named_parameters()), devices.CPU)
 
-    def on_host(self, tensors: Mapping[str, torch.Tensor]) -> list[str]:
-        """The tensors that are not to follow the model, when there is no live one to show where they belong."""
-        if self.device() == devices.CPU:
-            return []
-        return [name for name, one in tensors.items() if one.is_cpu and self.kinds[name.split("/")[0]] != "optimizer"]
+    def buffers(self) -> dict[str, list[str]]:
+        """For each module, the keys of its buffers."""
+        named = {name: one.named_buffers(remove_duplicate=False) for name, one in self.of_kind("module").items()}
+        return {name: [modules.plain(key) for key, _ in buffers] for name, buffers in named.items()}
 
-    def buffers(self) -> set[str]:
-        """The names under which the modules' buffers are stored."""
+    def late_buffers(self, captured: Mapping[str, Any]) -> dict[str, list[str]]:
+        """Those that a module did not have when it was tracked."""
+        if all(captured[name].keys() <= keys for name, keys in self._first_keys.items()):
+            return {}
+        late = {
+            name: [key for key in keys if key not in self._first_keys[name]] for name, keys in self.buffers().items()
+        }
+        return {name: keys for name, keys in late.items() if keys}
+
+    def unbounded(self) -> set[str]:
+        """The tensors that may rightly be infinite, as masks and minima are: all buffers but BatchNorm's."""
         return {
-            tree.child(name, _plain(key))
+            tree.child(name, modules.plain(key))
             for name, module in self.of_kind("module").items()
-            for key, _ in module.named_buffers(remove_duplicate=False)
+            for prefix, owner in module.named_modules(remove_duplicate=False)
+            if not isinstance(owner, torch_private.BatchNorm)
+            for key, _ in owner.named_buffers(prefix, recurse=False, remove_duplicate=False)
         }
 
-    def capture(self) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-        """The whole state as JSON, and its tensors, which are still the live ones."""
+    def capture(self) -> Captured:
+        values = {name: self._value(name) for name in self.objects}
+        values |= {_unsaved(name): changed for name, one in self._unsaved.items() if (changed := one.changed())}
         tensors: dict[str, torch.Tensor] = {}
-        return {name: tree.split(self._value(name), name, tensors) for name in self.objects}, tensors
+        state = {name: tree.split(value, name, tensors) for name, value in values.items()}
+        kinds = {name: self.kinds.get(name, UNSAVED) for name in state}
+        # These are not to follow the model, when there is no live tensor to show where they belong.
+        on_host = [] if self.device() == devices.CPU else [name for name, one in tensors.items() if one.is_cpu]
+        on_host = [name for name in on_host if "/state/" not in name or kinds[name.split("/")[0]] != "optimizer"]
+        return Captured(kinds, state, tensors, on_host)
 
     def _value(self, name: str) -> Any:
         live, kind = self.objects[name], self.kinds[name]
         if kind == "module":
-            return {_plain(key): value for key, value in live.state_dict().items()}
+            return {modules.plain(key): value for key, value in live.state_dict().items()}
         if kind == "optimizer":
             return optimizers.capture(live, self.names_in(name))
         if kind == "generator":
@@ -123,7 +156,7 @@ class State:
         return live if kind in ("tensor", "dict", "list") else live.state_dict()
 
     def leaves(self) -> manifest.LeafDigests:
-        state, tensors = self.capture()
+        _, state, tensors, _ = self.capture()
         return manifest.leaves(state, {name: tree.describe(shards.whole(t)) for name, t in tensors.items()})
 
     def differences(self, saved: manifest.Manifest) -> list[str]:
@@ -132,9 +165,11 @@ class State:
         differing = []
         for path in manifest.differing_leaves(expected, live):
             name = path.partition("/")[0]
-            kind = self.kinds.get(name) or saved.kinds[name]
+            kind = self.kinds.get(name) or saved.kinds.get(name)
             # Another PyTorch has further hyperparameters, and the scaler comes and goes with the precision.
-            added = path not in expected and (kind == "scheduler" or f"{name}/param_groups/" in path)
+            added = path not in expected and (
+                kind == "scheduler" or f"{name}/param_groups/" in path or "/wrapped/" in path
+            )
             if not added and not (kind == "scaler" and (path in live) != (path in expected)):
                 differing.append(path)
         return differing
@@ -147,16 +182,18 @@ class State:
             there = console.some(f"{one} ({what})" for one, what in saved.kinds.items())
             raise InputError(f"The checkpoint has no {kind} named {name}. It has: {there}. Track the same.")
         if kind == "module":
-            restore_module(live, saved, name)
+            modules.restore(live, saved, name)
+            unsaved = _unsaved(name)
+            self._unsaved[name].load(saved.value(unsaved, device=self.device()) if unsaved in saved.state else {})
         elif kind == "optimizer":
             optimizers.restore(live, self.names_in(name), saved, name)
         elif kind == "tensor":
-            _require_fit(name, {name: live}, {name: saved.tensors.get(name)}, exact=True)
+            modules.require_fit(name, {name: live}, {name: saved.tensors.get(name)}, exact=True)
             saved.value(name, {name: live})
         elif kind == "generator":
             live.set_state(saved.value(name))
         else:
-            self._load(name, _placed(saved.value(name, device=self.device()), self._value(name)))
+            self._load(name, modules.placed(saved.value(name, device=self.device()), self._value(name)))
             # Building a scheduler overwrote its optimizer's rates, and loading it does not undo that.
             for other, optimizer in self.of_kind("optimizer").items():
                 if other in saved.state and getattr(live, "optimizer", None) is optimizer:
@@ -169,65 +206,6 @@ class State:
             _refilled(live, value)
         else:
             live.load_state_dict(value)
-
-
-def restore_module(
-    module: nn.Module, saved: CheckpointReader, entry: str, *, exact: bool = True, skip: Collection[str] = ()
-) -> None:
-    """Copy saved weights into a module. Unless `exact`, they may be of another dtype."""
-    state = module.state_dict()
-    live = {_plain(key): value for key, value in state.items() if _plain(key) not in skip}
-    stored = {key: saved.tensors.get(tree.child(entry, key)) for key in saved.state[entry]}
-    _require_fit(entry, live, stored, exact)
-    targets = {tree.child(entry, key): live[key] for key in live if stored[key] and not _is_extra(key)}
-    values = saved.value(entry, targets, next((one.device for one in module.parameters()), devices.CPU))
-    for key in state:
-        state[key] = _placed(values.get(_plain(key), state[key]), state[key])
-    module.load_state_dict(state)  # for extra state and hooks; the tensors are in place already
-
-
-def _is_extra(key: str) -> bool:
-    return key.endswith("_extra_state")
-
-
-def _misfits(live: Mapping[str, Any], stored: Mapping[str, Any], exact: bool) -> list[str]:
-    lines = [f"{key}: {_shape(live[key])} here, missing there" for key in live if key not in stored]
-    for key, outline in stored.items():
-        there = outline["shape"] if outline else "an entry"
-        if key not in live:
-            lines.append(f"{key}: {there} there, missing here")
-        elif outline and not _is_extra(key):
-            if there != _shape(live[key]):
-                lines.append(f"{key}: {there} there, {_shape(live[key])} here")
-            elif exact and outline["dtype"] != (dtype := tree.dtype_name(live[key].dtype)):
-                lines.append(f"{key}: {outline['dtype']} there, {dtype} here")
-    return lines
-
-
-def _require_fit(entry: str, live: Mapping[str, Any], stored: Mapping[str, Any], exact: bool) -> None:
-    if lines := _misfits(live, stored, exact):
-        listed = "".join(f"\n  {line}" for line in lines[:20])
-        more = f"\n  and {len(lines) - 20} more" if len(lines) > 20 else ""
-        raise InputError(
-            f"The checkpoint does not fit {entry}:{listed}{more}\n"
-            "Choose the experiment or model that it was saved from. To start a run from the layers that fit, "
-            "use init_from=PATH 'init_skip=[LAYER]'."
-        )
-
-
-def _shape(value: Any) -> Any:
-    return list(value.shape) if isinstance(value, torch.Tensor) else "an entry"
-
-
-def _placed(saved: Any, live: Any) -> Any:
-    """The saved value, with each tensor on the device of the live one that it replaces."""
-    if isinstance(saved, torch.Tensor) and isinstance(live, torch.Tensor):
-        return saved.to(live.device)
-    if type(saved) is dict and isinstance(live, Mapping):
-        return {key: _placed(item, live.get(key)) for key, item in saved.items()}
-    if isinstance(saved, list | tuple) and isinstance(live, list | tuple) and len(saved) == len(live):
-        return type(saved)(_placed(*pair) for pair in zip(saved, live, strict=True))
-    return saved
 
 
 def _refilled(live: Any, saved: Any) -> Any:
@@ -251,18 +229,3 @@ def _kind(name: str, value: Any) -> str:
             "Keep it in a dict and track that, or give it state_dict and load_state_dict."
         )
     return kind
-
-
-def _unwrapped(value: Any) -> Any:
-    while isinstance(value, nn.Module):
-        if isinstance(value, nn.DataParallel | nn.parallel.DistributedDataParallel):
-            value = value.module
-        elif (compiled := dict(value.named_children()).get(torch_private.COMPILED)) is not None:
-            value = compiled
-        else:
-            break
-    return value
-
-
-def _plain(key: str) -> str:
-    return key.replace(f"{torch_private.COMPILED}.", "")

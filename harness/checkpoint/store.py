@@ -5,12 +5,15 @@ import itertools
 import os
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from harness.checkpoint import manifest
 from harness.checkpoint.manifest import Damaged, Manifest
 from harness.runtime import console, files
 from harness.runtime.errors import RunError
+
+Vet = Callable[[Manifest], None]  # raises Damaged
 
 
 def path_of(folder: Path, step: int) -> Path:
@@ -22,10 +25,12 @@ def steps(folder: Path) -> list[int]:
     return sorted(int(name[5:]) for name in names if re.fullmatch(r"step-([0-9]{8}|[1-9][0-9]{8,})", name))
 
 
-def verify(folder: Path, step: int) -> Manifest:
+def verify(folder: Path, step: int, vet: Vet | None = None) -> Manifest:
     found = manifest.verify(path_of(folder, step))
     if found.step != step:
         raise Damaged(f"it holds step {found.step}")
+    if vet:
+        vet(found)
     return found
 
 
@@ -40,7 +45,7 @@ def readable(folder: Path) -> dict[int, Manifest]:
     return found
 
 
-def newest_good(folder: Path, set_aside: Path | None = None) -> Manifest | None:
+def newest_good(folder: Path, set_aside: Path | None = None, vet: Vet | None = None) -> Manifest | None:
     """The newest checkpoint that verifies, or None if there are none at all.
 
     Damaged ones that are newer are named, and moved into `set_aside` if that is given.
@@ -48,8 +53,10 @@ def newest_good(folder: Path, set_aside: Path | None = None) -> Manifest | None:
     damaged: dict[Path, Damaged] = {}
     for step in reversed(steps(folder)):
         try:
-            found = verify(folder, step)
+            found = verify(folder, step, vet)
         except Damaged as problem:
+            if not path_of(folder, step).exists():  # a live run has pruned it, and so has a newer one
+                return newest_good(folder, set_aside, vet)
             damaged[path_of(folder, step)] = problem
             continue
         for path, reason in damaged.items():

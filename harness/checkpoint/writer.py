@@ -13,16 +13,16 @@ import torch
 from harness.checkpoint import manifest, reader, shards, store, tree
 from harness.checkpoint.manifest import Manifest
 from harness.runtime import capabilities, console, devices
-from harness.runtime.errors import NonFinite, RunError
+from harness.runtime.errors import Displaced, NonFinite, RunError
 from harness.runtime.ranks import Ranks
 
 FAILURES = (OSError, RunError, safetensors.SafetensorError)
 
 
 class Writer:
-    def __init__(self, folder: Path, ranks: Ranks | None = None) -> None:
+    def __init__(self, folder: Path, unbounded: Callable[[], set[str]], ranks: Ranks | None = None) -> None:
         """`ranks` is for state that is sharded: a group that nothing else uses."""
-        self._folder = folder
+        self._folder, self._unbounded = folder, unbounded
         self._ranks = ranks or Ranks()
         self._sharded = ranks is not None
         self._buffers: dict[str, torch.Tensor] = {}
@@ -32,7 +32,7 @@ class Writer:
         self,
         content: Manifest,
         tensors: Mapping[str, torch.Tensor],
-        may_be_infinite: Collection[str],
+        may_be_nan: Collection[str],
         before_commit: Callable[[], object],
         after_commit: Callable[[], object],
     ) -> "Future[tuple[Manifest, float]]":
@@ -48,7 +48,7 @@ class Writer:
             began = time.perf_counter()
             for buffer in unsorted:
                 _put_channels_first(buffer)
-            checked = dataclasses.replace(content, non_finite=self._non_finite(content, may_be_infinite))
+            checked = dataclasses.replace(content, non_finite=self._non_finite(content, may_be_nan))
             committed = self._write(checked, copies, before_commit)
             if self._ranks.leads:
                 after_commit()
@@ -91,8 +91,8 @@ class Writer:
             else:
                 safetensors.torch.save_file(copies, staged / "state.safetensors")
             return self._ranks.on_rank0(lambda: self._commit(staged, content, copies, before_commit))
-        except FAILURES:
-            if self._ranks.leads:
+        except FAILURES as problem:
+            if self._ranks.leads and not isinstance(problem, Displaced):
                 store.clear_leftovers(self._folder)
             raise
 
@@ -102,6 +102,9 @@ class Writer:
             for name, buffer in self._buffers.items()
             if content.kinds[name.partition("/")[0]] in ("module", "optimizer") and not _is_finite(buffer)
         ]
+        if found:
+            unbounded = self._unbounded()
+            found = [name for name in found if name not in unbounded or self._buffers[name].isnan().any()]
         found = list(dict.fromkeys(name for names in self._ranks.gather(found) for name in names))
         if diverged := [name for name in found if name not in allowed]:
             raise NonFinite(f"At step {content.step}, these are not finite: {console.some(diverged, 3)}.")

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from harness import __version__
 from harness.runtime import console
-from harness.runtime.errors import HarnessError
+from harness.runtime.errors import HarnessError, InputError
 
 COMMANDS = {
     "train": "start or continue a run, or with -m a sweep",
@@ -26,7 +26,19 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if arguments is None else arguments)
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # as under `>&-`
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+    try:
+        return _run(list(sys.argv[1:] if arguments is None else arguments))
+    finally:
+        try:
+            sys.stdout.flush()
+        except OSError:  # as under `| head`. Python would try again on its way out, and complain
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _run(words: list[str]) -> int:
     if words[:1] in (["-sc"], ["--shell-completion"], ["--hydra-help"]):  # where Hydra's users and scripts put them
         words.insert(0, "train")
     listing = "\n".join(f"  {name:8}{purpose}" for name, purpose in COMMANDS.items())
@@ -49,9 +61,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except HarnessError as problem:
         console.error(str(problem))
         return problem.status
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:
         return 1
+    except UnicodeEncodeError as problem:
+        console.error(f"{problem.object} is not text in this locale. Use a UTF-8 locale, or set PYTHONUTF8=1.")
+        return InputError.status
     except OSError as problem:
         console.error(f"{problem}. Check the path, its permissions and the free space.")
         return 1

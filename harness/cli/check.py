@@ -16,7 +16,7 @@ from harness.runtime.errors import InputError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN")
-    parser.add_argument("--against", metavar="OTHER", help="also find the first step at which two runs part")
+    parser.add_argument("--against", metavar="OTHER", help="also find the first step at which two runs diverge")
     parser.add_argument("--replay", action="store_true", help="also train straight across the newest seam")
     parser.add_argument("--json", action="store_true")
 
@@ -49,6 +49,8 @@ def _show(folder: RunFolder, found: check.Findings) -> None:
             for one in found.seams
         ]
         printing.table([["step", "seam", "loss before", "loss after", "evidence"], *rows])
+    for note in found.notes:
+        console.warn(note)
     for one in (one for one in found.seams if one.jump):
         console.warn(f"The loss jumps at step {one.step}, beyond the curve's noise. --replay tells if the seam did it.")
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from harness.cli import configuring, heavy_imports, printing
 from harness.config.settings import is_own_loop
 from harness.launch.saved_runs import trainer_settings
-from harness.run import choose
+from harness.run import recipe
 from harness.run.folder import run_around
 from harness.runtime import console
 from harness.runtime.errors import InputError
@@ -26,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     path = Path(arguments.path).expanduser()
-    found, owner = choose.checkpoint_at(path, arguments.best), run_around(path)
-    base = trainer_settings(owner) if owner and not is_own_loop(owner.settings()) else None
+    owner = run_around(path)
+    base = trainer_settings(owner) if owner and not is_own_loop(recipe.settings_of(owner)) else None
     config = configuring.composer(arguments, base).config(arguments.overrides)
     typed = configuring.typed_keys(arguments.overrides)
     if typed & {"resume", "fork", "init_from"}:
@@ -35,13 +35,15 @@ def run(arguments: argparse.Namespace) -> int:
     if base and config.data["val_fraction"] and typed & {"seed", "data.val_fraction"}:
         console.warn("This holds out other samples than the run did, so it has trained on some of them.")
     with heavy_imports():
+        from harness.run import choose
         from harness.training import eval_checkpoint
 
+    found = choose.checkpoint_at(path, arguments.best)
     with console.showing(logging.WARNING if arguments.json else logging.INFO):
         scores = eval_checkpoint.evaluate_checkpoint(config, found or path)
     if arguments.json:
-        printing.as_json({"step": found[1].step if found else None, **scores})
+        printing.as_json({"step": found.manifest.step if found else None, **scores})
     else:
-        console.say(f"{found[0] if found else path}")
+        console.say(f"{found.folder if found else path}")
         printing.table([["metric", "value"], *([key, f"{value:.6g}"] for key, value in scores.items())])
     return 0

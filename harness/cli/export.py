@@ -9,7 +9,6 @@ from pathlib import Path
 
 from harness.checkpoint import manifest
 from harness.cli import heavy_imports
-from harness.run import choose
 from harness.runtime import console
 from harness.runtime.errors import InputError
 
@@ -27,11 +26,12 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(f"Cannot export to {output}. Name a file that ends in .safetensors or .pt.")
     if output.parent.name.startswith("step-") and (output.parent / manifest.NAME).exists():
         raise InputError(f"{output} is inside a checkpoint, which must stay as it is. Export elsewhere.")
-    if (found := choose.checkpoint_at(arguments.path, arguments.best)) is None:
-        raise InputError(f"{arguments.path} is neither a run nor a checkpoint of one. Name one of those.")
     with heavy_imports():
         from harness.checkpoint import export
+        from harness.run import choose
 
-    export.write(*found, output, arguments.ema)
-    console.say(f"Wrote step {found[1].step} to {output}.")
+    if (found := choose.checkpoint_at(arguments.path, arguments.best)) is None:
+        raise InputError(f"{arguments.path} is neither a run nor a checkpoint of one. Name one of those.")
+    export.write(found, output, arguments.ema)
+    console.say(f"Wrote step {found.manifest.step} to {output}.")
     return 0

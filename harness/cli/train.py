@@ -21,7 +21,7 @@ from hydra.types import RunMode
 from harness.cli import COMMANDS, configuring, heavy_imports, printing
 from harness.config import compose
 from harness.config.settings import override
-from harness.config.validate import resolve, validate
+from harness.config.validate import interpolated, resolve, validate
 from harness.evidence import tables
 from harness.launch import saved_runs
 from harness.run import status
@@ -75,9 +75,9 @@ def run(arguments: argparse.Namespace) -> int:
 
         process.preload()
     if saved_runs.under_torchrun():
-        return torchrun.train(config, typed).status
+        return torchrun.train(config, typed, interpolated(composed)).status
     config = single.with_forked_settings(config, typed, config.recovery.enabled)
-    folder = find.folder_for(config)
+    folder = find.folder_for(config, interpolated(composed))
     return single.train(single.with_retention(config, folder, typed), folder).status
 
 

@@ -1,6 +1,7 @@
 """From a command's overrides to a config, through Hydra, with its complaints put as wrong input."""
 
 import contextlib
+import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -17,7 +18,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from harness.config import hydra_private, schema
+from harness.config import hydra_private, schema, yaml_files
 from harness.config.settings import flatten, override
 from harness.config.validate import resolve, unknown_key, validate
 from harness.runtime import console
@@ -30,11 +31,16 @@ def quote_paths(overrides: Sequence[str]) -> list[str]:
     """Let paths be typed as they are, although Hydra's grammar has no accents or brackets."""
     quoted = []
     for line in overrides:
+        line.encode()  # fails, with the line in its message, if the locale could not decode it
         key, _, value = line.partition("=")
+        brackets = itertools.accumulate((mark in "[{(") - (mark in "]})") for mark in value)
+        if max(brackets, default=0) > yaml_files.MAX_DEPTH:
+            raise InputError(f"{key} is nested deeper than the limit of {yaml_files.MAX_DEPTH} levels. Simplify it.")
         if key in _PATH_KEYS and value and value[0] not in "'\"" and "${" not in value:
             is_path = os.path.exists(os.path.expanduser(value)) and value not in ("true", "false", "null")
             try:
-                OverridesParser.create().parse_overrides([line])
+                read = OverridesParser.create().parse_overrides([line])[0]
+                is_path |= not read.is_sweep_override() and type(read.value()) in (int, float)  # 2024_01_15, 1e-3
             except OverrideParseException:
                 is_path = True
             line = override(key, value) if is_path else line

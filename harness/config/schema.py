@@ -63,6 +63,7 @@ class TrainerConfig(Section):
     stop_at: Whole | None = setting(OPERATIONS)  # pause at this step
     clip_norm: Positive | None = setting()  # the largest gradient norm
     ema: PositiveFraction | None = setting()  # the decay of a moving average of the weights
+    eval_modules: Literal["keep", "train"] = setting()  # what becomes of modules that arrive in eval mode
     micro_batches: Count = setting(NUMERICS)  # split each batch to save memory
     threads: Annotated[int, Range(ge=1, lt=4096)] | None = setting(NUMERICS)  # for PyTorch on the CPU
     channels_last: bool = setting(NUMERICS)  # the memory format, for models with 2-D convolutions
@@ -200,7 +201,8 @@ class OwnData(Data):
     train: dict[str, Any] = setting()  # a Dataset's `_target_` and arguments
     val: dict[str, Any] | None = setting()  # the same, for validation
     test: dict[str, Any] | None = setting()  # the same, for the test
-    collate_fn: str | None = setting()  # the dotted name of a function from samples to a batch
+    collate_fn: str | dict[str, Any] | None = setting()  # from samples to a batch: a dotted name, or a `_target_`
+    val_collate_fn: str | dict[str, Any] | None = setting()  # the same for validation and the test, if not that one
 
 
 @dataclass

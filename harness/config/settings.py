@@ -17,9 +17,10 @@ Settings = dict[str, Any]
 DATA_ROOT = "${data.root}"
 ABSENT = "(not set)"
 
-_BEST_AT = {
-    "min": r"loss|err|entropy|perplexity|distance|\b(r?mse|mae|mape|nll|ppl|[wc]er|fid|bp[cbd]|l[12]|b?ce|kl)\b",
-    "max": r"acc|precision|recall|reward|\b(top ?\d|f1|auc|auroc|m?iou|dice|bleu|psnr|ssim|r2)\b",
+_BEST_AT = {  # whole words
+    "min": r"(log|val|ce)?loss(es)?|err(ors?)?|(cross)?entropy|perplexity|distances?|r?mse|mae|mape|nll|ppl|[wc]er|fid"
+    r"|bp[cbd]|l[12]|b?ce|kl",
+    "max": r"acc(uracy)?\d*|precision|recall|rewards?|top ?\d+|f1|auc|auroc|m?iou|dice|bleu|psnr|ssim|r2",
 }
 _PACKAGE = Path(__file__).parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a clone
@@ -140,8 +141,8 @@ def override(key: str, value: Any) -> str:
 
 def known_mode(monitor: str) -> str | None:
     """Whether a metric is best at its min or its max, if its name tells."""
-    name = re.sub(r"[^a-z0-9]", " ", monitor.lower().rpartition("/")[2])
-    return next((mode for mode, names in _BEST_AT.items() if re.search(names, name)), None)
+    words = re.sub(r"[^A-Za-z0-9]|(?<=[A-Za-z])(?=[A-Z][a-z]{2})", " ", monitor.rpartition("/")[2]).lower()
+    return next((mode for mode, names in _BEST_AT.items() if re.search(rf"\b({names})\b", words)), None)
 
 
 def wants_highest(monitor: str, mode: str | None) -> bool:

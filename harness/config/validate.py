@@ -10,7 +10,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from harness.config import schema
+from harness.config import schema, yaml_files
 from harness.config.schema import Config
 from harness.config.settings import DATA_ROOT, Settings, flatten, kind_of, options_of, show, with_defaults
 from harness.runtime.errors import InputError
@@ -23,6 +23,7 @@ _LIMITS = {"minimum": "from", "exclusiveMinimum": "above", "maximum": "up to", "
 def resolve(composed: DictConfig) -> Settings:
     """Plain settings with interpolations filled in, except `${data.root}`, so that data can move."""
     marker = "\0data.root\0"
+    _limit_expansion(OmegaConf.to_container(composed))
     try:
         root = OmegaConf.select(composed, "data.root")
         copy: Any = OmegaConf.create(OmegaConf.to_container(composed))
@@ -35,6 +36,42 @@ def resolve(composed: DictConfig) -> Settings:
     if root is None:
         del settings["data"]["root"]
     return settings
+
+
+def _limit_expansion(settings: Any) -> None:
+    """Interpolations that name others twice over double at each level. OmegaConf would follow them all."""
+    costs: dict[tuple[str, ...], int] = {}
+
+    def cost(path: tuple[str, ...]) -> int:
+        if path not in costs:
+            costs[path], node = 1, settings  # a loop is OmegaConf's to report
+            for key in path:
+                node = _children(node).get(key)
+            named = [(*path, key) for key in _children(node)]
+            for dots, name in re.findall(r"\$\{\s*(\.*)([\w.\[\]-]+)\s*\}", node) if isinstance(node, str) else ():
+                named.append((*(path[: -len(dots)] if dots else ()), *re.findall(r"[\w-]+", name)))
+            costs[path] = 1 + sum(map(cost, named))
+        return costs[path]
+
+    try:
+        too_many = cost(()) > 2 * yaml_files.MAX_VALUES
+    except RecursionError:
+        too_many = True
+    if too_many:
+        raise InputError(
+            f"The config's interpolations expand past the limit of {yaml_files.MAX_VALUES:,} values. Simplify them."
+        )
+
+
+def _children(node: Any) -> dict[str, Any]:
+    pairs = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
+    return {str(key): value for key, value in pairs}
+
+
+def interpolated(composed: DictConfig) -> set[str]:
+    """The keys whose values may be others in the next job."""
+    raw: Any = OmegaConf.to_container(composed)
+    return {key for key, value in flatten(raw).items() if "${" in str(value).replace(DATA_ROOT, "")}
 
 
 def replace_text(value: Any, old: str, new: str) -> Any:
@@ -125,13 +162,20 @@ def unknown_key(key: str, known: Iterable[str]) -> str:
 
 
 def _check_together(config: Config) -> None:
-    if not config.name.strip(". ") or re.search(r"[/\\\0]", config.name) or len(config.name.encode()) > 200:
+    if (
+        not config.name.strip(". ")
+        or re.search(r"[/\\\0]", config.name)
+        or len(config.name.encode(errors="replace")) > 200
+    ):
         raise InputError(f"name={config.name} cannot name a folder. Keep it short, without slashes.")
     if config.resume in ("", None) or isinstance(config.resume, list | dict):
         raise InputError("resume must be false, true, auto or a run's folder.")
     for key, value in {"fork": config.fork, "init_from": config.init_from, "run.dir": config.run.dir}.items():
         if value == "":
             raise InputError(f"{key} is empty. Give a path, or leave it out.")
+    for key, value in {"run.root": config.run.root, "run.dir": config.run.dir}.items():
+        if re.match(r"[A-Za-z][\w+.-]+://", value or ""):
+            raise InputError(f"{key}={value} is a URL, and a run is written to a folder. Give a path.")
     if config.fork and config.init_from:
         raise InputError("Choose one: fork= takes the whole state, init_from= the weights alone.")
     if config.init_skip and not config.init_from:

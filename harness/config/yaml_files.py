@@ -1,5 +1,6 @@
 """Settings in YAML files, read within limits and without Hydra."""
 
+import itertools
 import re
 from pathlib import Path
 from typing import Any
@@ -58,11 +59,21 @@ def _measure(content: bytes) -> None:
             if any(anchor == event.anchor for anchor, _ in opened):
                 raise ValueError(f"its alias *{event.anchor} contains itself")
             size, height = anchors.get(event.anchor, (1, 0))
+        elif isinstance(event, yaml.ScalarEvent):
+            limit_nesting(event.value)
         values, deepest = values + size, max(deepest, len(opened) + height)
         if deepest > MAX_DEPTH:
             raise ValueError(_TOO_DEEP)
         if values > MAX_VALUES:
             raise ValueError(f"it holds more than the limit of {MAX_VALUES:,} values")
+
+
+def limit_nesting(text: str) -> None:
+    """Hydra's parser takes seconds for a value that is nested a few hundred deep."""
+    if len(text) > 2 * MAX_DEPTH and "${" in text:
+        depths = itertools.accumulate(1 if mark == "${" else -1 for mark in re.findall(r"\$\{|\}", text))
+        if max(depths) > MAX_DEPTH:
+            raise ValueError(_TOO_DEEP)
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -82,6 +93,8 @@ def dump(settings: dict[str, Any]) -> str:
 def write(path: Path, settings: dict[str, Any]) -> None:
     content = dump(settings).encode()
     try:
+        if len(content) > MAX_BYTES:
+            raise ValueError(f"written out, it is over the limit of {MAX_BYTES >> 20} MiB")
         _measure(content)
     except ValueError as problem:
         raise InputError(f"The config is too large: {problem}. Keep bulk data in its own file.") from None

@@ -4,11 +4,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
+from harness.data.order import Batching, Order
 
-from harness.data.order import Batching
-
-Load = Callable[[np.ndarray, Iterable[slice], int], Iterator[Any]]  # an epoch's order, spans of it, and the epoch
+Load = Callable[[Order, Iterable[slice], int], Iterator[Any]]  # an epoch's order, spans of it, and the epoch
 
 
 @dataclass
@@ -29,11 +27,12 @@ class BatchSource:
     batching: Batching
     seed: int
     load: Load
+    computed_order: bool
 
     def rest_of_epoch(self) -> Iterator[Any]:
         cursor, batching = self.cursor, self.batching
         epoch, offset, left = cursor.epoch, cursor.offset, batching.count(cursor.offset)
-        batches = self.load(batching.order(self.seed, epoch), batching.spans(offset), epoch)
+        batches = self.load(batching.order(self.seed, epoch, self.computed_order), batching.spans(offset), epoch)
         for number, (span, batch) in enumerate(zip(batching.spans(offset), batches, strict=True), 1):
             cursor.drawn, cursor.ends_epoch = span.stop - span.start, number == left
             yield batch

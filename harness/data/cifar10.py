@@ -1,4 +1,7 @@
-"""CIFAR-10, in any of the forms in which people keep it."""
+"""CIFAR-10, in any of the forms in which people keep it.
+
+torchvision reads one of those forms, through an unrestricted pickle, and its import adds 0.3 s to each start.
+"""
 
 import functools
 import pickle
@@ -63,6 +66,9 @@ def _from_batches(folder: Path, suffix: str) -> ImageSet:
         paths = [folder.absolute() / f"{name}{suffix}" for name in names]
         if missing := [path.name for path in paths if not path.is_file()]:
             raise InputError(f"{folder} lacks {console.some(missing)}. Unpack CIFAR-10 there again.")
+        sizes = {path: path.stat().st_size for path in paths}
+        for path in (path for path in paths if sizes[path] < 0.99 * max(sizes.values())):
+            console.warn(f"{path} is shorter than the other batches. If it was cut short, get the data set again.")
         return cache.decoded(paths, lambda: _joined([_batch(str(path), path.read_bytes()) for path in paths]))
 
     return ImageSet(split(_TRAIN), split(_TEST))
@@ -104,6 +110,8 @@ def _batch(name: str, content: bytes) -> Labelled:
         labels = np.asarray(labels, np.int64)
         if pixels.dtype != np.uint8 or not 0 <= labels.min() <= labels.max() < 10:
             raise ValueError("it does not hold bytes and labels from 0 to 9")
+        if (blank := np.flatnonzero(~pixels.reshape(len(labels), -1).any(1) & (labels == 0))).size:
+            raise ValueError(f"its image {blank[0]} and that one's label are all zeros, as after a broken copy")
         return Labelled(pixels.reshape(len(labels), 3, SIDE, SIDE).transpose(0, 2, 3, 1), labels)
     except (pickle.UnpicklingError, ValueError, EOFError, LookupError, AttributeError, TypeError) as problem:
         raise InputError(f"{name} is not a batch of CIFAR-10: {problem}\nGet the data set again.") from None

@@ -1,4 +1,4 @@
-"""Fashion-MNIST, from its IDX files."""
+"""Fashion-MNIST, from its IDX files. torchvision's reader takes only unpacked ones, and its import adds 0.3 s."""
 
 import gzip
 import struct
@@ -41,6 +41,8 @@ def _split(images: Path, labels: Path) -> Labelled:
         pixels, numbers = _idx(images, 3), _idx(labels, 1)
         if len(pixels) != len(numbers):
             raise InputError(f"{images} and {labels} differ in length. Delete both to have them downloaded.")
+        if not len(numbers) or numbers.max() > 9 or not pixels[-1].any():
+            raise InputError(f"{images} or {labels} is damaged. Delete both to have them downloaded.")
         return Labelled(pixels[..., None].copy(), numbers.astype(np.int64))
 
     return cache.decoded([images, labels], decode)

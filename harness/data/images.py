@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from harness.config import schema
+from harness.data.order import Order
 from harness.runtime import seeding
 from harness.runtime.errors import InputError
 
@@ -45,8 +46,8 @@ class Images:
     def __len__(self) -> int:
         return len(self._labels)
 
-    def batches(self, order: np.ndarray, spans: Iterable[slice], epoch: int | None) -> Iterator[list]:
-        indices = torch.from_numpy(order).to(self._device)
+    def batches(self, order: Order, spans: Iterable[slice], epoch: int | None) -> Iterator[list]:
+        indices = torch.from_numpy(order := np.asarray(order)).to(self._device)
         moves = None
         if epoch is not None and (self._options.crop or self._options.flip):
             moves = torch.from_numpy(self._moves(epoch)[order]).to(self._device)

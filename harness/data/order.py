@@ -5,8 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from harness.data.permutation import Indices, shuffled
 from harness.runtime import seeding
 from harness.runtime.errors import InputError
+
+HUGE = 1 << 24  # samples, from where drawing a whole order takes a second and its arrays half a gigabyte
+
+Order = np.ndarray | Indices
+
+
+def in_order(samples: int) -> Order:
+    return Indices(samples) if samples > HUGE else np.arange(samples)
 
 
 @dataclass(frozen=True)
@@ -39,10 +48,12 @@ class Batching:
         for start in range(offset, offset + self.count(offset) * self.size, self.size):
             yield slice(start, min(start + self.size, self.samples))
 
-    def order(self, seed: int, epoch: int) -> np.ndarray:
+    def order(self, seed: int, epoch: int, computed: bool = False) -> Order:
+        """`computed` allows a huge data set an order that takes no memory. Older runs have the other."""
         if not self.shuffle:
-            return np.arange(self.samples)
-        return seeding.generator(seed, "order", epoch).permutation(self.samples)
+            return in_order(self.samples)
+        draw = seeding.generator(seed, "order", epoch)
+        return shuffled(self.samples, draw) if computed and self.samples > HUGE else draw.permutation(self.samples)
 
     def steps_by(self, epochs: int, known: Position) -> int:
         """The step at which `epochs` epochs are over, counted from a known position."""
@@ -59,7 +70,7 @@ class Batching:
 def shares(span: slice, rank: int, ranks: int, most: int) -> list[tuple[slice, float]]:
     """One rank's part of a batch, in micro-batches of at most `most` samples, each with its fraction of the batch.
 
-    Every rank gets as many pieces as the others, or it would leave them waiting. A piece with nothing
+    Every rank gets as many as the others, or it would leave them waiting. One with nothing
     in it borrows two samples and counts for nothing.
     """
     size = span.stop - span.start
@@ -76,10 +87,13 @@ def _part(span: slice, index: int, count: int) -> slice:
     return slice(start, start + each + (index < larger))
 
 
-def hold_out(samples: int, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def hold_out(samples: int, fraction: float, seed: int, computed: bool) -> tuple[Order, Order]:
     """The indices that train, and those that validate."""
     held = round(samples * fraction)
     if not 0 < held < samples:
         raise InputError(f"data.val_fraction={fraction} holds out {held} of {samples} samples. Change it.")
+    if computed and samples > HUGE:
+        mixed = shuffled(samples, seeding.generator(seed, "validation"))
+        return mixed[Indices(samples - held, lambda positions: positions + held)], mixed[Indices(held)]
     order = seeding.generator(seed, "validation").permutation(samples)
     return np.sort(order[held:]), np.sort(order[:held])

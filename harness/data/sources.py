@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
+from harness.data.order import Order
 from harness.runtime import capabilities, devices, seeding, signals, torch_private
 from harness.runtime.errors import InputError
 
@@ -15,7 +16,7 @@ from harness.runtime.errors import InputError
 class SampleSource(Protocol):
     def __len__(self) -> int: ...
 
-    def batches(self, order: np.ndarray, spans: Iterable[slice], epoch: int | None) -> Iterator[Any]:
+    def batches(self, order: Order, spans: Iterable[slice], epoch: int | None) -> Iterator[Any]:
         """The batch of `order[span]` for each span. `epoch` is None when evaluating."""
 
 
@@ -28,8 +29,11 @@ class TensorSource:
     def __len__(self) -> int:
         return len(self.tensors[0])
 
-    def batches(self, order: np.ndarray, spans: Iterable[slice], epoch: int | None) -> Iterator[Any]:
-        indices = torch.from_numpy(order).to(self.tensors[0].device)
+    def sample(self, index: int) -> Any:
+        return [tensor[index] for tensor in self.tensors]
+
+    def batches(self, order: Order, spans: Iterable[slice], epoch: int | None) -> Iterator[Any]:
+        indices = torch.from_numpy(np.asarray(order)).to(self.tensors[0].device)
         for span in spans:
             chosen = indices[span]
             batch = [tensor.index_select(0, chosen) for tensor in self.tensors]
@@ -39,16 +43,18 @@ class TensorSource:
 class _Seeded(Dataset):
     """Makes one batch for a request. A sample's randomness follows from its epoch and index alone."""
 
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any], seed: int) -> None:
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any], seed: int, own_generators: bool) -> None:
         self._dataset, self._collate, self._seed = dataset, collate, seed
+        self._generators = list(seeding.generators_in([dataset, collate]).values()) if own_generators else []
+
+    def samples(self, epoch: int | None, indices: list[int]) -> Iterator[Any]:
+        seeder = seeding.Seeder(self._seed, "sample", epoch, others=self._generators)
+        for index in indices:
+            seeder.reseed(index)
+            yield self._dataset[index]
 
     def __getitem__(self, request: tuple[int | None, list[int]]) -> Any:
-        epoch, indices = request
-        stream, samples = seeding.Seeder(self._seed, "sample", epoch), []
-        for index in indices:
-            stream.reseed(index)
-            samples.append(self._dataset[index])
-        return self._collate(samples)
+        return self._collate(list(self.samples(*request)))
 
 
 class _Requests:
@@ -68,9 +74,10 @@ class DatasetSource:
         workers: int = 0,
         collate: Callable[[list[Any]], Any] | None = None,
         device: torch.device | None = None,
+        own_generators: bool = True,
     ) -> None:
         self.dataset, self._device = dataset, device
-        self._seeded = _Seeded(dataset, collate or default_collate, seed)
+        self._seeded = _Seeded(dataset, collate or default_collate, seed, own_generators)
         self._requests = _Requests()
         self._loader: DataLoader | None = None
         if workers:
@@ -89,7 +96,7 @@ class DatasetSource:
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def batches(self, order: np.ndarray, spans: Iterable[slice], epoch: int | None) -> Iterator[Any]:
+    def batches(self, order: Order, spans: Iterable[slice], epoch: int | None) -> Iterator[Any]:
         requests = ((epoch, order[span].tolist()) for span in spans)
         if self._loader is None:
             batches: Iterator[Any] = map(self._fetch, requests)
@@ -98,6 +105,10 @@ class DatasetSource:
             with signals.deferred():
                 batches = iter(self._loader)
         return batches if self._device in (None, devices.CPU) else map(self._move, batches)
+
+    def sample(self, index: int) -> Any:
+        with _one_thread(), seeding.preserved():
+            return next(self._seeded.samples(None, [index]))
 
     def _fetch(self, request: tuple[int | None, list[int]]) -> Any:
         # The generators are seeded for a training step before its batch is loaded.
@@ -141,6 +152,7 @@ def of_dataset(
     workers: int = 0,
     collate: Callable[[list[Any]], Any] | None = None,
     device: torch.device | None = None,
+    own_generators: bool = True,
 ) -> SampleSource:
     indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     if isinstance(dataset, IterableDataset) or not indexed:
@@ -150,4 +162,4 @@ def of_dataset(
         )
     if type(dataset) is TensorDataset and collate is None and not workers:
         return TensorSource(*dataset.tensors, device=device)
-    return DatasetSource(dataset, seed, workers, collate, device)
+    return DatasetSource(dataset, seed, workers, collate, device, own_generators)

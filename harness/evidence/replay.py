@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.checkpoint import store
+from harness.checkpoint import manifest, store
 from harness.config.validate import validate
 from harness.evidence import scratch
 from harness.evidence.compare import Comparison, Trace, compare
@@ -46,11 +46,23 @@ def replay(folder: RunFolder, intact: list[int], announce: bool) -> Replay:
     config = scratch.quiet(
         dataclasses.replace(config, trainer=dataclasses.replace(config.trainer, threads=threads)), end
     )
+    pinned = manifest.read(store.path_of(folder.checkpoints, end)).notes.parent if before is None else None
+    if pinned and config.fork and (parent := RunFolder(Path(config.fork).expanduser())).is_run():
+        config.fork = str(store.path_of(parent.checkpoints, pinned["step"]))
+    gone = InputError(
+        f"{folder} began from {config.fork or config.init_from}, which is gone or has changed, and it has kept no "
+        "checkpoint from before its seam. So there is nothing to replay from. Drop --replay."
+    )
+    if pinned and not Path(str(config.fork or config.init_from)).expanduser().exists():
+        raise gone
     with tempfile.TemporaryDirectory(prefix="harness-replay-") as temporary:
         copy = scratch.new_run(Path(temporary, "run"), config)
         if before is not None:
             shutil.copytree(store.path_of(folder.checkpoints, before), store.path_of(copy.checkpoints, before))
         scratch.train(config, copy)
+        taken = manifest.read(store.path_of(copy.checkpoints, end)).notes.parent or {}
+        if pinned and pinned.get("digest") not in (None, taken.get("digest")):
+            raise gone
         comparison, numerics = compare(Trace.of(folder), Trace.of(copy)), copy.history()[-1].numerics
     involved = [one for one in attempts if one.start_step < end and (one.end_step or end) > start]
     excuses = [change for one in involved for change in provenance.changes(one.numerics, numerics)]

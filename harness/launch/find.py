@@ -4,7 +4,7 @@ import datetime
 import itertools
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +23,13 @@ from harness.config.settings import (
     with_defaults,
 )
 from harness.launch.saved_runs import named_run
+from harness.run import recipe
 from harness.run.folder import RunFolder, open_run, runs_under
 from harness.runtime import console
 from harness.runtime.errors import InputError
 
 
-def folder_for(config: Config) -> RunFolder:
+def folder_for(config: Config, interpolated: Collection[str] = ()) -> RunFolder:
     """The run to continue, or a vacant folder for a new one."""
     settings, mode = settings_of(config), str(config.resume).lower()
     if named := named_run(config.resume):
@@ -49,6 +50,14 @@ def folder_for(config: Config) -> RunFolder:
     if unfinished := [run for run in same if not is_finished(run) and not run.in_use()]:
         how = max(unfinished, key=_birth).resume_command()
         console.warn(f"This starts a new run, and an unfinished one has the same recipe. To continue that: {how}")
+    for run, saved in runs if mode == "auto" and interpolated and config.run.sweep is None else ():
+        changed = _identity_differences(saved, settings)
+        if all(one.key in interpolated for one in changed) and not is_finished(run) and not run.in_use():
+            console.warn(
+                f"This starts a new run, although {run} is unfinished and differs only in what is interpolated: "
+                f"{console.some(map(str, changed))}. If this job was to continue it, give that a fixed value."
+            )
+            break
     return _new_folder(home, config.run.sweep)
 
 
@@ -69,7 +78,7 @@ def _in_dir(folder: RunFolder, mode: str, settings: Settings) -> RunFolder:
 
 
 def _same_recipe(folder: RunFolder, settings: Settings) -> RunFolder:
-    if is_own_loop(saved := folder.settings()):
+    if is_own_loop(saved := recipe.settings_of(folder)):
         raise InputError(f"{folder} was made by a script's own loop, and only that script can continue it.")
     if changed := differences(saved, settings, schema.RECIPE):
         lines = [f"{one.key} is {show(one.old)} in this run, not {show(one.new)}." for one in changed]
@@ -103,7 +112,7 @@ def _spelled(change: Difference) -> str:
 def _runs_in(home: Path) -> Iterator[tuple[RunFolder, Settings]]:
     for run in runs_under(home):
         try:
-            saved = run.settings()
+            saved = recipe.settings_of(run)
         except InputError as problem:  # it might be the very run that is meant
             console.warn(f"Passing over {run}. {problem}")
             continue
@@ -125,7 +134,7 @@ def _identity_differences(saved: Settings, settings: Settings) -> list[Differenc
 def _birth(run: RunFolder) -> float:
     if attempts := run.history():
         return datetime.datetime.fromisoformat(attempts[0].started).timestamp()
-    return run.config.stat().st_mtime
+    return run.path.stat().st_mtime
 
 
 def _no_such_run(home: Path, runs: list[tuple[RunFolder, Settings]], settings: Settings) -> str:

@@ -41,7 +41,7 @@ def preload() -> None:
     if devices.can_fork():
         torch_private.import_lazy_parts()
     provenance.own_source()
-    provenance.git_commit()
+    provenance.git()
     gc.freeze()
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from harness.config.settings import Settings, is_own_loop, with_defaults
 from harness.config.validate import validate
+from harness.run import recipe
 from harness.run.folder import RunFolder, open_run, run_around
 from harness.runtime.errors import InputError
 
@@ -21,7 +22,7 @@ def under_torchrun() -> bool:
 
 
 def trainer_settings(folder: RunFolder) -> Settings:
-    settings = with_defaults(folder.settings())
+    settings = with_defaults(recipe.settings_of(folder))
     if is_own_loop(settings):
         raise InputError(f"{folder} was made by a script's own loop, and only that script can run it.")
     validate(settings)
@@ -37,7 +38,7 @@ def base_for(typed: Mapping[str, Any]) -> Settings | None:
         settings["run"]["dir"] = None
         return settings
     parent = run_around(Path(str(typed["fork"])).expanduser()) if typed.get("fork") else None
-    if parent and not is_own_loop(parent.settings()):
+    if parent and not is_own_loop(recipe.settings_of(parent)):
         settings = trainer_settings(parent)
         settings.update(init_from=None, init_skip=[])
         settings["run"].update(dir=None, sweep=None)

@@ -14,6 +14,7 @@ from harness.config.settings import differences, settings_of, with_defaults
 from harness.config.validate import validate
 from harness.launch import find, process, remedies, supervisor
 from harness.launch.saved_runs import named_run
+from harness.run import recipe
 from harness.run.ending import FINISHED, Ending
 from harness.run.folder import RunFolder
 from harness.runtime import console
@@ -43,7 +44,7 @@ def with_retention(config: Config, folder: RunFolder, typed: Collection[str]) ->
     """A command that is silent on what to keep must not prune what the run was told to keep."""
     if not folder.is_run():
         return config
-    settings, saved, usual = dataclasses.asdict(config), with_defaults(folder.settings()), with_defaults({})
+    settings, saved, usual = dataclasses.asdict(config), with_defaults(recipe.settings_of(folder)), with_defaults({})
     for name in _RETENTION:
         section, key = name.split(".")
         if name not in typed and settings[section][key] == usual[section][key]:
@@ -67,11 +68,11 @@ def claimed(folder: RunFolder, config: Config) -> Iterator[bool]:
 
 
 def _is_done(folder: RunFolder, config: Config) -> bool:
-    if not find.is_finished(folder) or differences(folder.settings(), settings_of(config), schema.LENGTH):
+    if not find.is_finished(folder) or differences(recipe.settings_of(folder), settings_of(config), schema.LENGTH):
         return False
     last = folder.history()[-1]
     try:
-        store.verify(folder.checkpoints, last.end_step or 0)
+        store.verify(folder.checkpoints, last.end_step or 0, folder.vet())
     except manifest.Damaged:
         return False
     console.say(f"Run {folder} on {last.device} is already finished, at step {last.end_step}.")

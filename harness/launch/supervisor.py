@@ -54,13 +54,18 @@ class Supervisor:
         process.preload()
         with self.signals:
             while not self._stop():
+                self._folder.require_ours()
                 before = set(store.steps(self._folder.checkpoints))
                 work = functools.partial(self._work, self._config)
                 self._child = process.Child(work, self._heartbeat, self._folder.log, self._fresh)
                 ending = self._child.wait(self._config.recovery.hang_seconds, self._stop)
+                if ending.state != "failed":
+                    self._folder.require_ours()
+                elif not self._folder.is_ours():
+                    return ending
                 with console.copied_to(self._folder.log):
                     if self._impatient or (ending.state == "stopped" and not self._heartbeat.begun):
-                        self._record(dataclasses.replace(ending, state="stopped", cause="stopped without saving"))
+                        self._record(dataclasses.replace(ending, state="stopped", cause=history.UNSAVED))
                         break
                     self._record(ending)
                     if ending.state != "crashed":

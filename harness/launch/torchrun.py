@@ -23,7 +23,7 @@ from harness.training import trainer
 WEEK = 7 * 24 * 3600.0
 
 
-def train(config: Config, typed: Collection[str]) -> Ending:
+def train(config: Config, typed: Collection[str], interpolated: Collection[str]) -> Ending:
     if config.strategy == "single":
         raise InputError("Under torchrun, say how the ranks share the work: add strategy=ddp or strategy=fsdp.")
     signals.die_with_parent()  # a rank that outlived its agent would hold the lock
@@ -38,7 +38,7 @@ def train(config: Config, typed: Collection[str]) -> Ending:
 
         def claim() -> tuple[Config, RunFolder, bool]:
             settled = single.with_forked_settings(config, typed, in_child=False)
-            folder = find.folder_for(settled)
+            folder = find.folder_for(settled, interpolated)
             settled = single.with_retention(settled, folder, typed)
             return settled, folder, stack.enter_context(single.claimed(folder, settled))
 

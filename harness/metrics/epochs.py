@@ -1,14 +1,17 @@
 """epochs.csv: the curve with one line for each epoch."""
 
+import codecs
 import contextlib
 import csv
 import io
+import itertools
+import math
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from harness.metrics import keys
+from harness.metrics import keys, rows
 from harness.metrics.rows import Row
 from harness.runtime import console, files
 
@@ -16,12 +19,28 @@ _FIRST = ["epoch", "step", "train/loss"]
 
 
 class Epochs:
-    def __init__(self, path: Path, epoch: int, totals: dict[str, Any] | None) -> None:
-        """Go on in `epoch`. `totals` are those of its steps so far."""
+    def __init__(self, path: Path, epoch: int, totals: dict[str, Any] | None, curve: Path | None = None) -> None:
+        """Go on in `epoch`. `totals` are those of its steps so far. A damaged table is made anew from `curve`."""
         self._path, self._spare = path, path.with_suffix(".new.csv")
         self.totals: dict[str, Any] = dict(totals or _no_totals())
         self._waiting: list[dict[str, Any]] = []  # lines that the disk has refused
-        self._change(lambda path: _drop_from(path, epoch))
+        self._change(lambda path: self._mend(path, epoch, curve))
+
+    def _mend(self, path: Path, epoch: int, curve: Path | None) -> None:
+        if not curve or is_whole(path, epoch, curve):
+            _drop_from(path, epoch)
+            return
+        console.warn(f"{path} is missing or damaged, so it is made anew from {curve.name}, without the times.")
+        with contextlib.suppress(FileNotFoundError):
+            os.replace(path, path.with_suffix(".damaged.csv"))
+        so_far, self.totals = self.totals, _no_totals()
+        for number, group in itertools.groupby(filter(None, rows.read(curve)), lambda row: row.get("epoch")):
+            for row in group if number is not None and number < epoch else ():
+                self.add(row, math.nan)
+                self.add_evaluation({key: row[key] for key in filter(keys.is_evaluation, row)})
+            self._end(number or 0)
+        self.totals = so_far
+        self._write_waiting(path)
 
     def add(self, row: Row, seconds: float) -> None:
         totals = self.totals
@@ -35,15 +54,18 @@ class Epochs:
         self.totals["scores"] = {**self.totals["scores"], **evaluation}
 
     def end(self, epoch: int) -> None:
+        self._end(epoch)
+        self._flush()
+
+    def _end(self, epoch: int) -> None:
         totals, self.totals = self.totals, _no_totals()
         if totals["step"] is None:
             return
         mean = totals["loss"] / totals["losses"] if totals["losses"] else ""
         line = dict(zip(_FIRST, (epoch, totals["step"], mean), strict=True))
         line.update({_as_text(key): value for key, value in totals["scores"].items()})
-        line["seconds"] = round(totals["seconds"], 3)
+        line["seconds"] = "" if math.isnan(totals["seconds"]) else round(totals["seconds"], 3)
         self._waiting.append(line)
-        self._flush()
 
     def close(self) -> None:
         self._flush()
@@ -51,7 +73,7 @@ class Epochs:
             console.warn(f"Could not write {console.count(len(self._waiting), 'line')} to {self._path}.")
 
     def _flush(self) -> None:
-        with contextlib.suppress(OSError):  # the checkpoint writer reports a failing disk
+        with contextlib.suppress(OSError, csv.Error):  # the checkpoint writer reports a failing disk
             self._change(self._write_waiting)
 
     def _write_waiting(self, path: Path) -> None:
@@ -70,6 +92,17 @@ class Epochs:
                 files.write_whole(self._spare, self._path.read_bytes())
                 console.warn(f"{self._path} is locked. Until it is closed, its lines go to {self._spare.name}.")
             change(self._spare)
+
+
+def is_whole(path: Path, epoch: int, curve: Path) -> bool:
+    """Whether the table has a line for each of the curve's epochs before `epoch`, and is as this module writes it."""
+    first = next(filter(None, rows.read(curve)), {}).get("epoch")
+    lines = path.read_bytes().removeprefix(codecs.BOM_UTF8).split(b"\n")[:-1] if path.is_file() else []
+    wanted = [b"%d" % number for number in range(epoch if first is None else first, epoch)]
+    if not lines:
+        return not wanted
+    numbers = [line.partition(b",")[0] for line in lines[1 : 1 + len(wanted)]]
+    return lines[0].startswith(b"epoch,step,") and numbers == wanted and not any(b"\0" in line for line in lines)
 
 
 def _append(path: Path, line: dict[str, Any]) -> None:

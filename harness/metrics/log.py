@@ -32,10 +32,14 @@ class MetricsLog:
         progress: Progress | None = None,
         on_row: Callable[[Row], object] = lambda row: None,
         clock: Callable[[], float] = time.monotonic,
+        digest: int | None = None,
     ) -> None:
+        """`digest` is that of the rows before the file's last. Without one, it covers only the rows to come."""
         self._path, self._file, self._on_row, self._clock = path, files.Appender(path), on_row, clock
         self.epochs, self.board, self.progress = epochs, board, progress
         self.last: Row = {}
+        self.digest = digest or 0  # without the last row, which may yet be amended
+        self._last_line = b"" if digest is None else rows.last_line(path)
         self._waiting: list[tuple[float, Row]] = []  # rows whose values may still be on the device
         self._unviewed: list[tuple[float, Row]] = []
         self._made = self._fetched = clock()
@@ -65,7 +69,8 @@ class MetricsLog:
             for key, value in row.items():
                 if not math.isfinite(value) and (keys.is_loss(key) or (key == keys.main_loss(row) and value != value)):
                     raise NonFinite(f"At step {row['step']}, {key} is {value}.")
-            self._file.write(rows.encode(row))
+            self.digest, self._last_line = self.whole_digest(), rows.encode(row)
+            self._file.write(self._last_line)
             self.epochs.add(row, made - self._made)
             self._made, self.last = made, row
             self._unviewed.append((made + self._to_wall_clock, row))
@@ -83,6 +88,9 @@ class MetricsLog:
             self.board.rows(unviewed)
         if self.progress:
             self.progress.show(unviewed[-1][1], self._speed.text(), last)
+
+    def whole_digest(self) -> int:
+        return rows.chained(self.digest, self._last_line)
 
     def end_epoch(self, epoch: int) -> None:
         self._write()
@@ -110,17 +118,23 @@ class MetricsLog:
         self.flush()
         numbers = {key: float(value) for key, value in values.items()}
         rows.amend(self._path, numbers)
+        self._last_line = self._last_line and rows.last_line(self._path)
         if self.board:
             self.board.rows([(time.time(), {"step": step, **numbers})])
+
+    def abandon(self, finished: bool = False) -> None:
+        """Close, without touching any path."""
+        if self.board:
+            self.board.close(finished)
+        if self.progress:
+            self.progress.close()
+        self._file.close()
 
     def close(self, finished: bool) -> None:
         if self.board:
             self.board.rows(self._unviewed)
-            self.board.close(finished)
-        if self.progress:
-            self.progress.close()
         self.epochs.close()
-        self._file.close()
+        self.abandon(finished)
 
 
 def _fetch(waiting: list[Row]) -> None:

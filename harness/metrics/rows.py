@@ -8,10 +8,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from harness.runtime import files
 
 Row = dict[str, Any]
 
+_NUMBERS = {int, float, type(None)}
+_STEP = re.compile(rb'\{"step": (\d+)')
 _encode = json.JSONEncoder(allow_nan=False).encode
 
 
@@ -23,7 +27,24 @@ def encode(row: Row) -> bytes:
 
 
 def _is_row(record: Any) -> bool:
-    return type(record) is dict and type(record.get("step")) is int
+    return type(record) is dict and type(record.get("step")) is int and _NUMBERS.issuperset(map(type, record.values()))
+
+
+def chained(digest: int, line: bytes) -> int:
+    """The digest of the curve so far, with one more line of it."""
+    return xxhash.xxh3_64_intdigest(line.strip(), digest) if line else digest
+
+
+def lines(path: Path) -> Iterator[tuple[int, bytes]]:
+    """Each line that is a row, with its step."""
+    if path.is_file():
+        with open(path, "rb") as file:
+            yield from ((int(match[1]), line) for line in file if (match := _STEP.match(line)))
+
+
+def last_line(path: Path) -> bytes:
+    with open(path, "a+b") as file:
+        return next(files.lines_backwards(file), (0, b""))[1]
 
 
 def _parse(line: bytes) -> Row | None:

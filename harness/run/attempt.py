@@ -3,20 +3,24 @@
 import contextlib
 import math
 import platform
-from collections.abc import Mapping, Sequence
+import shutil
+import uuid
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from harness import __version__
+from harness.checkpoint.manifest import Manifest
+from harness.checkpoint.notes import Notes
 from harness.config import yaml_files
 from harness.data.order import Position
-from harness.metrics import rows
+from harness.metrics import keys, rows
 from harness.metrics.epochs import Epochs
 from harness.metrics.log import MetricsLog
 from harness.metrics.progress import Progress
 from harness.metrics.rows import Row
-from harness.run import dashboard, history, provenance, seam
+from harness.run import dashboard, history, provenance, recipe, seam
 from harness.run.ending import Ending
 from harness.run.folder import RunFolder
 from harness.run.history import AttemptRecord
@@ -32,36 +36,43 @@ class Attempt:
         device: torch.device,
         at: Position,
         total: int | None,
-        epoch_totals: dict[str, Any] | None,
-        differing: Sequence[str],
+        resumed: Manifest | None,
+        faults: Sequence[str],
     ) -> None:
-        """Roll the curve back to `at`. `differing` is where the restored state is not the checkpoint's."""
+        """Roll the curve back to `at`. `faults` are what is known to be wrong with the restore."""
         self._folder, self._start, self._device = (folder := options.folder), at.step, device
         before = _close_abandoned(folder)
-        self.number = max([one.number for one in before] + [0]) + 1
+        self.number = max([one.number for one in before] + [resumed.attempt if resumed else 0]) + 1
+        self._unwritten: list[dict[str, Any]] = []  # events that a full disk has refused
+        notes = resumed.notes if resumed else Notes()
+        self.run = notes.run or next((one.run for one in before if one.run), None) or uuid.uuid4().hex
+        self._since = notes.curve["since"] if notes.curve else at.step
+        if resumed:
+            _look_over(folder, resumed, before, self.number)
         self.half_way = _half_way(before, at.step)
         numerics = {**provenance.numerics(device), **options.numerics}
         if changed := provenance.changes(before[-1].numerics, numerics) if before else []:
             console.say(f"Numerics changed, so the bits may differ from here on: {'; '.join(changed)}")
 
         rows.roll_back(folder.metrics, at.step, folder.set_aside, self.number)
-        self._seam = _seam_check(folder, before, at.step, numerics, differing) if before or differing else None
+        self._seam = _seam_check(folder, before, at.step, numerics, faults) if before or faults else None
         self._seam_noted = False
         self.log = MetricsLog(
             folder.metrics,
             device,
-            Epochs(folder.epochs, at.epoch, epoch_totals),
+            Epochs(folder.epochs, at.epoch, notes.epoch, folder.metrics),
             dashboard.open_board(folder, options.settings, at.step) if options.log.tensorboard else None,
             Progress(at.step, total) if options.log.progress else None,
             self._compare,
             options.clock,
+            notes.curve["digest"] if notes.curve and at.step > self._since else None,
         )
 
         details = {"device": str(device), "numerics": numerics, "changed": changed, "total_steps": total}
         details.update(tensorboard=options.log.tensorboard, hardware=devices.hardware(device), harness=__version__)
-        details.update(python=platform.python_version(), git=provenance.git_commit())
+        details.update(python=platform.python_version(), run=self.run, **provenance.git())
         # The verdict so far is on record from the start, since this attempt may be killed too.
-        history.append(folder.attempts, history.event("start", self.number, at.step, **details), *self._seam_events())
+        self._append(history.event("start", self.number, at.step, **details), *self._seam_events())
         # Only now: with a greater length and no new attempt, a finished run would pass for finished at that.
         try:
             yaml_files.write(folder.config, options.settings)
@@ -70,9 +81,36 @@ class Attempt:
         if self._seam and self._seam.settled:
             self.conclude_seam(record=False)
 
+    def _append(self, *events: dict[str, Any]) -> None:
+        self._unwritten += events
+        if self._unwritten and self._folder.is_ours() and history.append(self._folder.attempts, *self._unwritten):
+            self._unwritten = []
+
+    def bind(self, notes: Notes) -> None:
+        """Put into a checkpoint's notes what ties it to this run's history."""
+        self._append()
+        notes.run, notes.curve = self.run, {"since": self._since, "digest": self.log.digest}
+        notes.epoch, notes.loss = dict(self.log.epochs.totals), self.log.last.get(keys.LOSS)
+
+    def before_commit(self) -> Callable[[], None]:
+        """For the writer's thread: a checkpoint is committed only after its rows, and only into its own folder."""
+        make_rows_durable = self.log.durability()
+
+        def check() -> None:
+            self._folder.require_ours()
+            make_rows_durable()
+
+        return check
+
+    def doubt(self, fault: str) -> None:
+        """Break the seam for something that came to light after the start."""
+        console.warn(f"The seam at step {self._start} is broken: {fault}.")
+        self._seam = None
+        self._append(history.event("seam", self.number, self._start, seam="broken", detail=fault, repeated=0))
+
     def expect(self, total: int) -> None:
         """Give the run's length, if it was not known at the start."""
-        history.append(self._folder.attempts, history.event("plan", self.number, self._start, total_steps=total))
+        self._append(history.event("plan", self.number, self._start, total_steps=total))
         if self.log.progress:
             self.log.progress.total = total
 
@@ -91,13 +129,13 @@ class Attempt:
             self.conclude_seam()
         elif not self._seam_noted and self._seam.seam().verdict != "broken":
             self._seam_noted = True
-            history.append(self._folder.attempts, *self._seam_events())
+            self._append(*self._seam_events())
 
     def conclude_seam(self, record: bool = True) -> None:
         if not self._seam:
             return
         if record:
-            history.append(self._folder.attempts, *self._seam_events())
+            self._append(*self._seam_events())
         found, self._seam = self._seam.seam(), None
         line = f"Resumed at step {self._start} on {self._device}"
         if found.verdict == "broken":
@@ -106,6 +144,18 @@ class Attempt:
             console.say(f"{line}: {found.detail}")
         dashboard.show_seams(self.log.board, self._folder)
 
+    def end_epoch(self, epoch: int) -> None:
+        self._folder.require_ours()
+        self.log.end_epoch(epoch)
+
+    def amend(self, step: int, values: dict[str, Any]) -> None:
+        self._folder.require_ours()
+        self.log.amend(step, values)
+
+    def flush(self) -> None:
+        self._folder.require_ours()
+        self.log.flush()
+
     def wind_up(self) -> None:
         """End what is shown of the training."""
         self.conclude_seam()
@@ -113,14 +163,34 @@ class Attempt:
             self.log.progress.close()
 
     def end(self, ending: Ending, step: int, best: dict[str, Any] | None) -> None:
+        if not self._folder.is_ours():
+            self.log.abandon()
+            return
         if not ending.fault:  # a lost device cannot be asked for its last losses
             with contextlib.suppress(RunError, RuntimeError):
                 self.log.flush()
         self.conclude_seam()
-        details = {"state": ending.state, "cause": ending.cause, "best": best}
-        history.append(self._folder.attempts, history.event("end", self.number, step, **details))
+        details: dict[str, Any] = {"state": ending.state, "cause": ending.cause, "best": best}
+        details["curve"] = {"since": self._since, "digest": self.log.whole_digest()}
+        self._append(history.event("end", self.number, step, **details))
         dashboard.show_seams(self.log.board, self._folder)
         self.log.close(ending.state == "finished")
+
+
+def _look_over(folder: RunFolder, resumed: Manifest, before: Sequence[AttemptRecord], number: int) -> None:
+    """Name the files that do not go with the checkpoint. None of them stops the resume."""
+    if fault := recipe.fault_in_config(folder, resumed):
+        if folder.config.is_file():
+            folder.set_aside.mkdir(exist_ok=True)
+            shutil.copy(folder.config, folder.set_aside / f"config-attempt-{number}.yaml")
+        console.warn(
+            f"{fault}. The run goes on with its checkpoint's recipe, and the file is written anew. "
+            "To change a recipe, start a new run with fork=."
+        )
+    if resumed.notes.run and (before or folder.metrics.exists()) and resumed.notes.run not in (a.run for a in before):
+        console.warn(
+            f"{folder.attempts} lacks the attempt that saved step {resumed.step}. It is missing, or not this run's."
+        )
 
 
 def _close_abandoned(folder: RunFolder) -> list[AttemptRecord]:
@@ -148,7 +218,7 @@ def _seam_check(
     attempts: Sequence[AttemptRecord],
     step: int,
     numerics: Mapping[str, Any],
-    differing: Sequence[str],
+    faults: Sequence[str],
 ) -> seam.SeamCheck:
     """For an attempt that has rolled the curve back to `step`."""
     before = rows.last_rows(folder.metrics, seam.WINDOW)
@@ -160,4 +230,4 @@ def _seam_check(
     involved = [numerics, *(one.numerics for one in attempts if one.number >= oldest)]
     exact = all(one.get("trainer.deterministic") and not provenance.changes(one, numerics) for one in involved)
     splits = {(one.get("ranks"), one.get("trainer.micro_batches")) for one in involved}
-    return seam.SeamCheck(before, earlier, exact, differing, regrouped=len(splits) > 1)
+    return seam.SeamCheck(before, earlier, exact, faults, regrouped=len(splits) > 1)

@@ -8,6 +8,7 @@ from harness.config.settings import Settings, class_of, flatten, show
 from harness.metrics import rows, tensorboard
 from harness.run import history
 from harness.run.folder import RunFolder
+from harness.runtime import console
 
 
 def open_board(folder: RunFolder, settings: Settings, step: int) -> tensorboard.Board:
@@ -20,7 +21,7 @@ def open_board(folder: RunFolder, settings: Settings, step: int) -> tensorboard.
         now = time.time()
         board.rows((now, row) for row in rows.read(folder.metrics) if row and row["step"] > seen)
     board.text("config", yaml_files.dump(settings).splitlines())
-    board.hparams(_hyperparameters(settings), f"{folder.path.parent.name}/{folder.path.name}")
+    board.hparams(_hyperparameters(settings), console.plain(f"{folder.path.parent.name}/{folder.path.name}"))
     return board
 
 

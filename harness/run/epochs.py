@@ -48,10 +48,10 @@ class Batches:
     def __iter__(self) -> Iterator[Any]:
         if not (loop := self.loop()):
             raise InputError(_ONCE)
-        seed = loop.run.options.seed
+        seed, modern = loop.run.options.seed, loop.run.notes.data_version > 1
         # Anew for each epoch, so that workers see the dataset as it is now.
-        samples = sources.of_dataset(self.dataset, seed, self.workers, self.collate)
-        return loop.steps(BatchSource(loop.run.cursor, self._batching(), seed, samples.batches))
+        samples = sources.of_dataset(self.dataset, seed, self.workers, self.collate, own_generators=modern)
+        return loop.steps(BatchSource(loop.run.cursor, self._batching(), seed, samples.batches, modern))
 
 
 class EpochLoop:

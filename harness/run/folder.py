@@ -3,23 +3,24 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness.checkpoint import store
-from harness.checkpoint.manifest import Manifest
+from harness.checkpoint import manifest, store
+from harness.checkpoint.manifest import Damaged, Manifest
 from harness.config import yaml_files
 from harness.config.settings import Settings, override
 from harness.run import history
 from harness.run.history import AttemptRecord
 from harness.runtime import console, locks
-from harness.runtime.errors import InputError, RunError
+from harness.runtime.errors import Displaced, InputError, RunError
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    _claim: list[int] = field(default_factory=list, compare=False)  # the inode of the lock file, while it is held
 
     def __str__(self) -> str:
         return str(self.path)
@@ -62,7 +63,8 @@ class RunFolder:
 
     def is_run(self) -> bool:
         # Many folders have a config.yaml, Hydra's own among them.
-        return self.config.is_file() and self.attempts.is_file()
+        config, attempts = self.config.is_file(), self.attempts.is_file()
+        return (config and attempts) or ((config or attempts) and bool(store.steps(self.checkpoints)))
 
     def is_vacant(self) -> bool:
         """Whether a new run can go here. A kill during `create` leaves nothing that counts."""
@@ -85,9 +87,30 @@ class RunFolder:
         """Those of the latest attempt."""
         return next((attempt.numerics for attempt in reversed(self.history())), {})
 
+    def vet(self) -> store.Vet:
+        """A test for another run's checkpoint. If none is this run's, attempts.jsonl is the likelier stranger."""
+        ids = [attempt.run for attempt in self.history()]
+
+        def require_own(found: Manifest) -> None:
+            if any(ids) and found.notes.run not in ids:
+                others = (one for one in store.readable(self.checkpoints).values() if one.notes.run in ids)
+                if any(others):
+                    raise Damaged(f"its {manifest.NAME} is another run's")
+
+        return require_own
+
+    def newest_manifest(self) -> Manifest | None:
+        """The newest that is intact and this run's. The checkpoint's other files are not looked at."""
+        vet = self.vet()
+        for step in reversed(store.steps(self.checkpoints)):
+            with contextlib.suppress(Damaged):
+                vet(found := manifest.read(store.path_of(self.checkpoints, step)))
+                return found
+        return None
+
     def newest_checkpoint(self) -> Manifest | None:
         """The one to go on from. Damaged ones that are newer are set aside."""
-        found = store.newest_good(self.checkpoints, self.set_aside)
+        found = store.newest_good(self.checkpoints, self.set_aside, self.vet())
         if found is None and (attempts := self.history()):
             first = attempts[0].start_step
             if any(one.start_step > first or one.state in ("finished", "stopped") for one in attempts):
@@ -101,10 +124,11 @@ class RunFolder:
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
         """Be the run's one writer. A folder in which no attempt came to begin is not left behind."""
-        new = self.is_vacant()
+        new, unused = self.is_vacant(), False
         made = [path for path in (self.path, *self.path.parents) if not path.exists()]
         try:
             self.path.mkdir(parents=True, exist_ok=True)
+            self._lock.touch()
             lock = locks.acquire(self._lock, timeout=2)  # `status`, and a process just killed, hold it for a moment
         except TimeoutError:
             raise InputError(
@@ -114,18 +138,40 @@ class RunFolder:
         except OSError as problem:
             raise InputError(f"Cannot write to {self}: {problem}. Choose a writable folder.") from None
         try:
-            yield
+            with open(self._lock, "rb") as held:  # while it is open, no other file can get its inode
+                self._claim[:] = [os.fstat(held.fileno()).st_ino]
+                try:
+                    yield
+                finally:
+                    unused = new and self.is_ours() and self._holds_nothing()
+                    self._claim.clear()
+                    for path in (self.config, self.attempts, self.log, self.metrics, self.epochs) if unused else ():
+                        path.unlink(missing_ok=True)
         finally:
-            unused = new and not (self.attempts.is_file() and self.attempts.stat().st_size)
-            if unused:
-                for path in (self.config, self.attempts, self.log):
-                    path.unlink(missing_ok=True)
             lock.release()
             if unused:
                 with contextlib.suppress(OSError):
                     self._lock.unlink(missing_ok=True)
                     for path in made:
                         path.rmdir()
+
+    def _holds_nothing(self) -> bool:
+        logs = (path for path in (self.attempts, self.metrics) if path.is_file())
+        return not store.steps(self.checkpoints) and not any(path.stat().st_size for path in logs)
+
+    def is_ours(self) -> bool:
+        """Whether the folder at this path is still the one that was locked."""
+        try:
+            return not self._claim or [self._lock.stat().st_ino] == self._claim
+        except FileNotFoundError:
+            return False
+
+    def require_ours(self) -> None:
+        if not self.is_ours():
+            raise Displaced(
+                f"{self} was removed, moved or replaced during training, so nothing more is written there. "
+                "If it was moved, resume it from its new place."
+            )
 
     def in_use(self) -> bool:
         return locks.is_held(self._lock)

@@ -1,5 +1,6 @@
 """attempts.jsonl: the start, seam and end of each attempt, as one event a line."""
 
+import codecs
 import contextlib
 import dataclasses
 import datetime
@@ -8,10 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from harness.metrics import rows
 from harness.runtime import console, files
 
 VANISHED = "killed, or the machine went down"
+UNSAVED = "stopped without saving"
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class AttemptRecord:
     started: str
     device: str
     numerics: dict[str, Any]
+    run: str | None = None  # the id that its checkpoints have
     total_steps: int | None = None
     tensorboard: bool = False
     changed: list[str] = field(default_factory=list)  # numerics, against the attempt before
@@ -39,6 +44,7 @@ class AttemptRecord:
     state: str | None = None  # finished, stopped, failed or crashed; None until the end is recorded
     cause: str | None = None
     best: dict[str, Any] | None = None  # the run's best metric when this attempt ended
+    curve: dict[str, int] | None = None  # as in a checkpoint's notes, but with the last row
 
 
 def summary(attempt: AttemptRecord) -> str:
@@ -71,15 +77,38 @@ def event(kind: str, attempt: int, step: int, **details: Any) -> dict[str, Any]:
     return {"event": kind, "attempt": attempt, "step": step, "time": timestamp(), **details}
 
 
-def append(path: Path, *events: dict[str, Any]) -> None:
-    """Record events. A failing disk is worth a warning here, not the run."""
+def append(path: Path, *events: dict[str, Any]) -> bool:
+    """Record events, each with a checksum that covers the line before it too. A failing disk gets a warning."""
     try:
         files.repair_tail(path)
-        with open(path, "ab") as file:
-            file.write("".join(json.dumps(one) + "\n" for one in events).encode())
+        with open(path, "a+b") as file:
+            lines = [next(files.lines_backwards(file), (0, b""))[1]]
+            for one in events:
+                lines.append(json.dumps({**one, "checksum": _checksum(lines[-1], one)}).encode() + b"\n")
+            file.write(b"".join(lines[1:]))
         files.sync(path)
     except OSError as problem:
         console.warn(f"Could not write to {path}: {problem}")
+        return False
+    return True
+
+
+def _checksum(line_before: bytes, one: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(line_before.strip() + json.dumps(one).encode())
+
+
+def damaged_lines(path: Path) -> list[int]:
+    """The numbers of the lines that are not as they were written, or that follow a gap."""
+    found, before, chained = [], b"", False
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
+        if not line.strip():
+            continue
+        one = files.parse_record(line.removeprefix(codecs.BOM_UTF8))
+        chained = chained or (one is not None and "checksum" in one)
+        if one is None or (chained and one.pop("checksum", None) != _checksum(before, one)):
+            found.append(number)
+        before = line.removeprefix(codecs.BOM_UTF8)
+    return found
 
 
 def read(path: Path) -> list[AttemptRecord]:
@@ -96,7 +125,7 @@ def _fold(one: dict[str, Any], attempts: dict[int, dict[str, Any]]) -> None:
     datetime.datetime.fromisoformat(time)
     if one["event"] == "start":
         kept = {key: one[key] for key in ("device", "numerics", "total_steps", "tensorboard", "changed")}
-        attempts[number] = {"number": number, "start_step": step, "started": time, **kept}
+        attempts[number] = {"number": number, "start_step": step, "started": time, "run": one.get("run"), **kept}
         return
     # A full disk may have cost the start. What followed still counts.
     attempts.setdefault(number, {"number": number, "start_step": step, "started": time, "device": "?", "numerics": {}})
@@ -106,4 +135,4 @@ def _fold(one: dict[str, Any], attempts: dict[int, dict[str, Any]]) -> None:
         attempts[number]["seam"] = Seam(one["seam"], one["detail"], one["repeated"])
     elif one["event"] == "end":
         attempts[number].update(end_step=step, end_time=time, state=one["state"], cause=one["cause"])
-        attempts[number]["best"] = one.get("best")
+        attempts[number].update(best=one.get("best"), curve=one.get("curve"))

@@ -27,7 +27,10 @@ class LoopState:
     def watch(self, names: list[str], hooks: contextlib.ExitStack) -> None:
         for name in (name for name in names if self._state.kinds[name] == "optimizer"):
             hook = functools.partial(self._note_step, name, first=name == next(iter(self._optimizers())))
-            hooks.callback(self._state.objects[name].register_step_post_hook(hook).remove)
+            optimizer = self._state.objects[name]
+            for one in (optimizer, *optimizers.wrapped(optimizer).values()):
+                with contextlib.suppress(AttributeError):  # a stand-in that never ran Optimizer's constructor
+                    hooks.callback(one.register_step_post_hook(hook).remove)
 
     def _note_step(self, name: str, *_: object, first: bool) -> None:
         self.stepping.add(name)

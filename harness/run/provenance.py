@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import site
 import subprocess
 import sys
@@ -72,10 +73,13 @@ def _hash(paths: Iterable[str]) -> str:
 
 
 @functools.cache
-def git_commit() -> str | None:
-    """The commit of the working directory, if it is in a repository."""
+def git() -> dict[str, Any]:
+    """The commit of the working directory, if it is in a repository, and whether tracked files differ from it."""
+    words = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
     try:
-        done = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True, timeout=5)
+        status = subprocess.run(words, capture_output=True, timeout=10).stdout
     except (OSError, subprocess.SubprocessError):
-        return None
-    return done.stdout.strip() if done.returncode == 0 else None
+        status = b""
+    if not (commit := re.search(rb"^# branch.oid ([0-9a-f]+)$", status, re.MULTILINE)):
+        return {"git": None}
+    return {"git": commit[1].decode(), "dirty": bool(re.search(rb"^[^#]", status, re.MULTILINE))}

@@ -14,7 +14,7 @@ from harness.data.batches import Cursor
 from harness.data.order import Position
 from harness.metrics import keys
 from harness.metrics.best import BestTracker
-from harness.run import loop_state, script
+from harness.run import loop_state, recipe, script
 from harness.run.attempt import Attempt
 from harness.run.ending import Paused, ending_of
 from harness.run.epochs import Batches, EpochLoop
@@ -75,9 +75,12 @@ class Run:
             stack.enter_context(devices.numerics(options.deterministic, options.threads))
             with options.heartbeat.patient():
                 self.resumed = options.ranks.on_rank0(options.folder.newest_checkpoint)
+            recipe.require_same(options.folder, self.resumed, options.settings)
             self._stack = stack.pop_all()
         self.state = State(options.folder.checkpoints, self.resumed)
-        self.notes = dataclasses.replace(self.resumed.notes, scores={}) if self.resumed else Notes()
+        self.notes = dataclasses.replace(self.resumed.notes, scores={}) if self.resumed else Notes(data_version=2)
+        self.notes.recipe = recipe.of(options.settings)
+        self.faults: list[str] = []  # of the restore, which break the seam
         self.origin = Position(**self.resumed.origin) if self.resumed else Position()
         at = self.resumed or self.origin
         self._step, self.cursor = at.step, Cursor(at.epoch, at.offset)
@@ -136,7 +139,8 @@ class Run:
             console.say(f"Run {options.folder} on {device}, from step {self._step}")
             state.restore_all(state.add({loop_state.NAME: self._loop_state}))
             self.notes.own_batches = self._epochs is None
-        differing = state.verify()
+        if differing := state.verify():
+            self.faults.append(f"the restored state differs at {console.some(differing, 3)}")
         self.total, self.seed_devices = total, devices.seeders(used)
         self._seeder = Seeder(options.seed, "step", options.ranks.rank, devices=self.seed_devices)
         self._signals = self._stack.enter_context(signals.StopSignals())
@@ -145,15 +149,16 @@ class Run:
             options.checkpoint,
             self.best.cost,
             self.resumed,
-            state.buffers(),
+            state,
             options.ranks.new_host_group() if options.sharded else None,
             options.clock,
         )
         options.heartbeat.step, options.heartbeat.begun, self._begun = self._step, True, True
 
         def start() -> None:
+            options.folder.require_ours()
             at = Position(self._step, self.cursor.epoch, self.cursor.offset)
-            self._attempt = Attempt(options, device, at, total, self.notes.epoch, differing)
+            self._attempt = Attempt(options, device, at, total, self.resumed, self.faults)
 
         try:
             options.ranks.on_rank0(start)
@@ -247,7 +252,7 @@ class Run:
         options, cursor, step = self.options, self.cursor, self._step
         if cursor.ends_epoch:
             if self._attempt:
-                self._on_rank0(self._attempt.log.end_epoch, cursor.epoch)
+                self._on_rank0(self._attempt.end_epoch, cursor.epoch)
             cursor.epoch, cursor.offset = cursor.epoch + 1, 0
         cursor.drawn, cursor.ends_epoch, self.notes.epoch_begun = 0, False, False
         options.heartbeat.step = step
@@ -287,7 +292,7 @@ class Run:
             self.best.see(self._step, self.notes.scores)
             self._checkpointer.rank(self._step, self.notes.scores)
         if values and self._attempt:
-            self._on_rank0(self._attempt.log.amend, self._step, values)
+            self._on_rank0(self._attempt.amend, self._step, values)
 
     def _on_rank0(self, work: Callable[..., Any], *arguments: Any) -> Any:
         """Work of rank 0's alone. If it fails, the other ranks learn of that when they next meet."""
@@ -307,11 +312,11 @@ class Run:
 
     def save(self, wait: bool = False) -> None:
         """Start to write a checkpoint of the step that has ended, unless it has one."""
-        checkpointer, log = self._checkpointer, self._attempt.log if self._attempt else None
+        checkpointer, attempt = self._checkpointer, self._attempt
         with self.options.heartbeat.patient():
             self.flush()
-            if (log or self.options.sharded) and checkpointer.committed != self._step:
-                checkpointer.save(self._capture, log.durability() if log else lambda: None)
+            if (attempt or self.options.sharded) and checkpointer.committed != self._step:
+                checkpointer.save(self._capture, attempt.before_commit() if attempt else lambda: None)
             if wait:
                 self.flush()
 
@@ -319,17 +324,17 @@ class Run:
         """Wait until the rows, and a checkpoint that is being written, are in their files."""
         self._on_rank0(self._checkpointer.wait)
         if self._attempt:
-            self._on_rank0(self._attempt.log.flush)
+            self._on_rank0(self._attempt.flush)
         self.options.ranks.on_rank0(self._raise_failure)
 
     def _capture(self) -> Snapshot:
-        state, tensors = self.state.capture()
-        notes = dataclasses.replace(self.notes, best=self.best.best)
+        kinds, state, tensors, on_host = self.state.capture()
+        notes = dataclasses.replace(self.notes, best=self.best.best, buffers=self.state.late_buffers(state))
         if self._attempt:
-            notes.epoch, notes.loss = dict(self._attempt.log.epochs.totals), self._attempt.log.last.get(keys.LOSS)
+            self._attempt.bind(notes)
         where = self._step, self.cursor.epoch, self.cursor.offset, dataclasses.asdict(self.origin)
-        number, on_host = self._attempt.number if self._attempt else 0, self.state.on_host(tensors)
-        return Manifest(*where, number, notes, dict(self.state.kinds), state, on_host=on_host), tensors
+        number = self._attempt.number if self._attempt else 0
+        return Manifest(*where, number, notes, kinds, state, on_host=on_host), tensors
 
     def _commit(self) -> None:
         """Save the step that has ended, at the second try if need be, or fail."""
@@ -355,7 +360,7 @@ class Run:
             return
         self._commit()
         if self._attempt and self.cursor.offset:
-            self._attempt.log.end_epoch(self.cursor.epoch)
+            self._attempt.end_epoch(self.cursor.epoch)
         self._signals.__exit__()
         self._finished = True
         self.amend(self._values)

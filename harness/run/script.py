@@ -5,6 +5,7 @@ import contextlib
 import json
 import numbers
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from harness.config.validate import section
 from harness.metrics import keys
 from harness.run.folder import RunFolder
 from harness.run.options import RunOptions
+from harness.run.recipe import settings_of
 from harness.runtime import console
 from harness.runtime.errors import InputError
 
@@ -35,6 +37,8 @@ def options(
 ) -> RunOptions:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise InputError("Run is for one process. Under torchrun, use: -m harness train strategy=ddp")
+    if re.match(r"[A-Za-z][\w+.-]+://", str(path)):
+        raise InputError(f"{path} is a URL, and a run is written to a folder. Give a path.")
     folder = RunFolder(Path(path).expanduser())
     checkpoint, log = section(schema.CheckpointConfig, saving, ""), section(schema.LogConfig, shown, "")
     ranked = section(schema.EvalConfig, {**best, "test": True}, "")
@@ -62,7 +66,7 @@ def opened(options: RunOptions) -> Iterator[None]:
 
 
 def _require_same_recipe(folder: RunFolder, new: Mapping[str, Any]) -> None:
-    if not is_own_loop(old := folder.settings()):
+    if not is_own_loop(old := settings_of(folder)):
         raise InputError(f"{folder} is the trainer's. Continue it with: {folder.resume_command()}")
     pair = ({"seed": one.get("seed"), **flatten(one["recipe"] or {})} for one in (old, new))
     if changed := compare_flat(*pair):

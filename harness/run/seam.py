@@ -28,10 +28,10 @@ class SeamCheck:
         before: Sequence[Row],
         earlier: Mapping[int, Row],
         exact: bool,
-        differing: Sequence[str],
+        faults: Sequence[str],
         regrouped: bool = False,
     ) -> None:
-        """`before` are the last rows kept, `earlier` those rolled back, `differing` the restore's faults.
+        """`before` are the last rows kept, `earlier` those rolled back, `faults` those of the restore.
 
         `regrouped` says that batches are now split in another way, which gives BatchNorm other statistics.
         """
@@ -40,7 +40,7 @@ class SeamCheck:
         self._exact = exact
         self._repeated = 0
         self._gaps: list[float] = []
-        self._fault = f"the restored state differs at {console.some(differing, 3)}" if differing else None
+        self._fault = "; ".join(faults) or None
         recorded = [*before, *(self._earlier[step] for step in sorted(self._earlier)[:WINDOW])]
         self._key = keys.main_loss(recorded[-1]) if recorded else None
         self._noise = noise([row[self._key] for row in recorded if self._key and row.get(self._key) is not None])

@@ -17,5 +17,9 @@ class InputError(HarnessError):
     status = 2
 
 
+class Displaced(RunError):
+    """The run's folder was removed, moved or replaced while it was being written."""
+
+
 class NonFinite(RunError):
     """Training has diverged. What it reached is not worth saving, and trying again would not help."""

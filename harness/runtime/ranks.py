@@ -60,12 +60,12 @@ class Ranks:
         dist.all_gather_object(values, value, self.host_group)
         return values
 
-    def all_reduce_sum(self, values: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Sum scalars over the ranks, on the device."""
+    def all_reduce(self, values: dict[str, torch.Tensor], how: Any = dist.ReduceOp.SUM) -> dict[str, torch.Tensor]:
+        """Combine scalars over the ranks, on the device."""
         if self.size == 1:
             return values
         stacked = torch.stack([value.float() for value in values.values()])
-        dist.all_reduce(stacked)
+        dist.all_reduce(stacked, how)
         return dict(zip(values, stacked, strict=True))
 
     def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:

@@ -1,12 +1,20 @@
 """Random streams that are derived from the seed and a position, so that none has to be saved."""
 
+import collections
 import contextlib
+import itertools
 import random
+import types
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
 import xxhash
+
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+_LEAVES = (int, float, str, bytes, type, types.ModuleType, types.FunctionType, torch.Tensor, np.ndarray)
+_MOST_OBJECTS, _MOST_PARTS = 2000, 64
 
 
 def derive(seed: int, *labels: object) -> int:
@@ -34,9 +42,12 @@ def preserved() -> Iterator[None]:
 class Seeder:
     """Reseeds the global generators of torch, NumPy and `random` for one position after another."""
 
-    def __init__(self, seed: int, *labels: object, devices: Iterable[Callable[[int], object]] = ()) -> None:
+    def __init__(
+        self, seed: int, *labels: object, devices: Iterable[Callable[[int], object]] = (), others: Iterable[Any] = ()
+    ) -> None:
+        """`others` are generator objects, which are reseeded along with the global ones."""
         self._base = derive(seed, *labels)
-        self._devices = tuple(devices)
+        self._devices, self._others = tuple(devices), tuple(others)
 
     def reseed(self, position: int = 0) -> None:
         # The generators keep 32 bits, so hashed positions would collide in a long run. Sums do not.
@@ -46,3 +57,29 @@ class Seeder:
         random.seed(value)
         for seed_device in self._devices:
             seed_device(value)
+        for number, other in enumerate(self._others, 1):
+            _seed(other, value ^ (number * 0x9E3779B1 & 0xFFFFFFFF))
+
+
+def _seed(one: Any, value: int) -> None:
+    if isinstance(one, np.random.Generator):
+        one.bit_generator.state = type(one.bit_generator)(value).state
+    else:
+        (one.manual_seed if isinstance(one, torch.Generator) else one.seed)(value)
+
+
+def generators_in(root: Any, name: str = "") -> dict[str, Any]:
+    """The generator objects among an object's attributes, and among those of its transforms and inner datasets."""
+    found, seen, waiting = {}, {id(torch.default_generator)}, collections.deque([(name, root)])
+    while waiting and len(seen) < _MOST_OBJECTS:  # the nearest first, since a dataset may hold millions
+        path, one = waiting.popleft()
+        if id(one) in seen or isinstance(one, _LEAVES):
+            continue
+        seen.add(id(one))
+        if isinstance(one, GENERATORS):
+            found[path] = one
+            continue
+        attributes = one if isinstance(one, dict) else getattr(one, "__dict__", {})
+        parts = enumerate(one) if isinstance(one, list | tuple) else attributes.items()
+        waiting.extend((f"{path}.{key}", part) for key, part in itertools.islice(parts, _MOST_PARTS))
+    return found

@@ -1,6 +1,6 @@
 """PyTorch's private names, each with the reason for using it. A test fails when one of them changes.
 
-Two more are with the formats that they belong to: `checkpoint/foreign.py` and `checkpoint/shards.py`.
+Two more are with the formats that they belong to: `checkpoint/foreign_files.py` and `checkpoint/shards.py`.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ from torch.utils import _pytree
 tree_map, tree_map_only, tree_leaves = _pytree.tree_map, _pytree.tree_map_only, _pytree.tree_leaves
 
 # One kernel for a whole list of tensors. PyTorch documents them, and its own optimizers and EMA rest on them.
-lerp_all, copy_all = torch._foreach_lerp_, torch._foreach_copy_
+lerp_all, copy_all, multiply_all = torch._foreach_lerp_, torch._foreach_copy_, torch._foreach_mul_
 
 # Its subclasses share no public base, and other libraries add their own.
 BatchNorm = nn.modules.batchnorm._BatchNorm
@@ -43,7 +43,30 @@ def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 def unsaved_buffers(module: nn.Module) -> dict[str, Any]:
     """Its own that are left out of `state_dict`."""
-    return {name: getattr(module, name) for name in module._non_persistent_buffers_set}
+    return {name: getattr(module, name) for name in sorted(module._non_persistent_buffers_set)}
+
+
+def is_buffer(module: nn.Module, name: str) -> bool:
+    """`named_buffers` leaves out one that is still None."""
+    return name in module._buffers
+
+
+def loads_plainly(module: nn.Module) -> bool:
+    """Whether loading a state dict does no more for this module than copy into its tensors."""
+    hooks = module._state_dict_hooks, module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks
+    methods = ("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict")
+    usual = isinstance(module, BatchNorm) and type(module).__module__ == BatchNorm.__module__
+    return not any(hooks) and (usual or all(getattr(type(module), one) is getattr(nn.Module, one) for one in methods))
+
+
+def cross_entropy_denominator(loss: torch.Tensor) -> torch.Tensor | None:
+    """What the loss is a mean over, if it is a cross-entropy's: the number of labels, or the sum of their weights."""
+    node: Any = loss.grad_fn
+    if type(node).__name__ == "AddBackward0":  # label smoothing adds a second mean over the same
+        plain, smooth = (branch and next(iter(branch.next_functions), [None])[0] for branch, _ in node.next_functions)
+        node = plain if type(smooth).__name__ == "DivBackward0" else None
+    is_mean = type(node).__name__.startswith("NllLoss") and node._saved_reduction == 1
+    return node._saved_total_weight if is_mean else None
 
 
 def import_lazy_parts() -> None:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from harness.config.schema import Config
 from harness.config.settings import kind_of, options_of
 from harness.models import mlp, resnet
-from harness.runtime import capabilities, console, devices
+from harness.runtime import capabilities, console, devices, seeding
 from harness.runtime.errors import InputError
 from harness.runtime.seeding import Seeder
 from harness.training import dry_run, targets, tasks
@@ -26,6 +26,8 @@ _METHODS = {"loss": ("model", "batch", "objective"), "evaluate": ("model", "batc
 def task_module(config: Config, task: tasks.Task, data: Splits) -> tasks.TaskModule:
     """A new model with its task, on the data's device."""
     built = tasks.TaskModule(model(config.model, data, config.seed), task)
+    if config.trainer.eval_modules == "train":
+        built.model.train()
     _place(built, data, StepOptions.of(config, data.device), config.trainer.channels_last)
     return built
 
@@ -140,6 +142,32 @@ def optimizer(settings: dict[str, Any], module: nn.Module, data: Splits, step: S
     if not isinstance(built, Optimizer):
         raise InputError(f"optimizer._target_ gave a {type(built).__name__}. It must give a torch optimizer.")
     return built
+
+
+def name_oddities(task_module: tasks.TaskModule) -> None:
+    """Before the first step, speak of what would not train or resume as the user may think."""
+    modules = dict(task_module.model.named_modules(prefix="model"))
+    resting = [
+        name for name, one in modules.items() if not one.training and modules[name.rpartition(".")[0] or name].training
+    ]
+    if resting:
+        console.warn(
+            f"These stay in eval mode, so their dropout is off and their BatchNorm frozen: {console.some(resting)}. "
+            "To change that: trainer.eval_modules=train"
+        )
+    owners = {**modules, **({} if hasattr(task_module.task, "state_dict") else {"task": task_module.task})}
+    own = [
+        f"{name}.{key}"
+        for name, owner in owners.items()
+        if getattr(type(owner), "get_extra_state", nn.Module.get_extra_state) is nn.Module.get_extra_state
+        for key, value in getattr(owner, "__dict__", {}).items()
+        if isinstance(value, seeding.GENERATORS)
+    ]
+    if own:
+        console.warn(
+            f"No checkpoint holds the state of {console.some(own)}, so a resume will draw other numbers from it. "
+            "Draw from the global generators, or return its state from get_extra_state."
+        )
 
 
 def start_momentum(built: Optimizer) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,25 +16,40 @@ from harness.training.splits import Split
 
 
 @contextlib.contextmanager
-def traceless(model: nn.Module) -> Iterator[None]:
-    """Eval mode, after which the modes and the buffers are as they were. Some layers update theirs in any mode."""
-    modes = [(module, module.training) for module in model.modules()]
-    buffers = [
-        (module, name, buffer, buffer.clone())
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
-        if not nn.parameter.is_lazy(buffer) and 0 not in buffer.stride()
-    ]
+def traceless(task_module: tasks.TaskModule) -> Iterator[None]:
+    """Eval mode, after which all is as it was. Some layers change their buffers in any mode, a few their weights."""
+    roots = [one for one in (task_module, task_module.task) if isinstance(one, nn.Module)]
+    modules = [module for root in roots for module in root.modules()]
+    modes = [module.training for module in modules]
+    kept = [(module, name, tensor, tensor.detach().clone()) for module in modules for name, tensor in _at_risk(module)]
     try:
         with torch.no_grad():
-            model.eval()
+            for root in roots:
+                root.eval()
             yield
     finally:
-        for module, mode in modes:
+        for module, mode in zip(modules, modes, strict=True):
+            if mode and _has_own_train(module):
+                module.train()  # LoRA layers, for one, take their update out of the weight again
+        for module, mode in zip(modules, modes, strict=True):
             module.training = mode
-        for module, name, buffer, before in buffers:
-            setattr(module, name, buffer)
-            buffer.detach().copy_(before.detach())
+        for module, name, tensor, before in kept:
+            setattr(module, name, tensor)
+            if tensor.shape == before.shape:
+                tensor.detach().copy_(before)
+            else:
+                tensor.data = before
+
+
+def _has_own_train(module: nn.Module) -> bool:
+    return type(module).train is not nn.Module.train
+
+
+def _at_risk(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    named: list[Any] = list(module.named_buffers(recurse=False, remove_duplicate=False))
+    if _has_own_train(module) or getattr(module, "max_norm", None):
+        named += module.named_parameters(recurse=False)
+    return ((name, one) for name, one in named if not nn.parameter.is_lazy(one) and 0 not in one.stride())
 
 
 def try_out(task_module: tasks.TaskModule, split: Split, samples: int, seed: int, device: torch.device) -> None:

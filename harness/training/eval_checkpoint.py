@@ -4,7 +4,6 @@ import dataclasses
 from pathlib import Path
 
 from harness.checkpoint import foreign
-from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.reader import CheckpointReader
 from harness.config.schema import Config
 from harness.runtime import console, devices
@@ -17,14 +16,14 @@ from harness.training.step import MicroBatching, StepOptions
 from harness.training.weights import load_weights
 
 
-def evaluate_checkpoint(config: Config, source: Path | tuple[Path, Manifest]) -> dict[str, float]:
+def evaluate_checkpoint(config: Config, source: Path | CheckpointReader) -> dict[str, float]:
     config = dataclasses.replace(config, strategy="single", ipex=False)
     device = preflight.device_for(config, Ranks(), Heartbeat())
     config = preflight.with_precision(config, device)
     if isinstance(source, Path):
         weights, found = {"": foreign.read(source).weights}, None
     else:
-        weights, found = {"": foreign.of_checkpoint(*source, weights_only=True).weights}, CheckpointReader.at(*source)
+        weights, found = {"": foreign.of_checkpoint(source, weights_only=True).weights}, source
         if found.kinds.get("ema") == "module":
             weights["_ema"] = found.value("ema")
     scores: dict[str, float] = {}

@@ -1,21 +1,22 @@
 """Evaluating a model on a split, with each sample counted once and no trace left on training."""
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
 from harness.config.schema import EvalConfig
-from harness.data.order import Batching
+from harness.data.order import Batching, in_order
 from harness.metrics import keys
 from harness.runtime import capabilities, devices
 from harness.runtime.errors import InputError
 from harness.runtime.heartbeat import Heartbeat
 from harness.runtime.seeding import Seeder
 from harness.training import dry_run
+from harness.training.eval_weights import EvalWeights
 from harness.training.schedules import Plan
 from harness.training.splits import Split, Splits
 from harness.training.step import MicroBatching, StepOptions
@@ -31,6 +32,7 @@ class Evaluator:
     options: StepOptions
     heartbeat: Heartbeat
     plan: Plan | None = None
+    eval_weights: EvalWeights | None = None
 
     def is_due(self, step: int) -> bool:
         return self.plan is not None and (step == self.plan.total or self.plan.is_tick(step, self.settings.every_steps))
@@ -54,12 +56,10 @@ class Evaluator:
 
     def on(self, name: str, most: int | None = None) -> dict[str, float]:
         whole = self.data.named[name]
-        split = Split(whole.source, whole.indices[:most])
-        return {
-            f"{name}{suffix}/{key}": value
-            for suffix, model in self.models.items()
-            for key, value in self._means(model, split).items()
-        }
+        split = Split(whole.source, whole.indices[:most] if most else whole.indices)
+        with self.eval_weights.in_place() if self.eval_weights else contextlib.nullcontext():
+            found = {suffix: self._means(model, split) for suffix, model in self.models.items()}
+        return {f"{name}{suffix}/{key}": value for suffix, means in found.items() for key, value in means.items()}
 
     def _means(self, model: TaskModule, split: Split) -> dict[str, float]:
         ranks, device = self.sharing.ranks, self.options.device
@@ -68,9 +68,9 @@ class Evaluator:
         found: dict[str, list[Any]] = defaultdict(list)
         ranks.broadcast(model.buffers())
         with self.heartbeat.patient(), dry_run.traceless(model):
-            for number, batch in enumerate(self.sharing.load(split, np.arange(len(split)), spans, None)):
+            for number, batch in enumerate(self.sharing.load(split, in_order(len(split)), spans, None)):
                 seeder.reseed(number)
-                for inputs, weight in batch:
+                for inputs, weight, _ in batch:
                     with capabilities.autocast(device, self.options.precision):
                         values = model(inputs, evaluating=True)
                     for key, value in values.items() if weight else ():

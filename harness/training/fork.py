@@ -5,9 +5,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from harness.checkpoint import optimizers
+from harness.checkpoint import manifest, optimizers
 from harness.checkpoint.foreign import Foreign
-from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.reader import CheckpointReader
 from harness.checkpoint.state import State
 from harness.config.schema import Config
@@ -49,7 +48,7 @@ class Parent(abc.ABC):
     def _restore(self, state: State, name: str) -> bool:
         """Restore one object, if there is something for it."""
 
-    def report(self) -> dict[str, Any]:
+    def report(self, state: State) -> dict[str, Any]:
         lines = [f"From {self._path}: restored {', '.join(self._restored)}."]
         if self._lacked:
             lines.append(f"Starting afresh, because it lacks them: {', '.join(self._lacked)}.")
@@ -58,7 +57,8 @@ class Parent(abc.ABC):
         if self.step and not self.keeps_schedule:
             lines.append(f"The learning rate follows this run's schedule from step {self.step}.")
         console.say(" ".join(lines))
-        return {"step": self.step, "restored": self._restored}
+        taken = {path: leaf for path, leaf in state.leaves().items() if path.partition("/")[0] in self._restored}
+        return {"step": self.step, "restored": self._restored, "digest": manifest.digest(taken)}
 
     @staticmethod
     def _restore_optimizer(state: State, name: str, saved: CheckpointReader) -> None:
@@ -75,10 +75,10 @@ class Parent(abc.ABC):
 class _Checkpoint(Parent):
     """A fork of the trainer's own checkpoint."""
 
-    def __init__(self, config: Config, path: Path, found: Manifest) -> None:
-        super().__init__(config, path)
-        self._found, self._saved = found, CheckpointReader.at(path, found)
-        self.step, self._unused = found.step, list(found.kinds)
+    def __init__(self, config: Config, saved: CheckpointReader) -> None:
+        super().__init__(config, saved.folder or Path())
+        self._found, self._saved = (found := saved.manifest), saved
+        self.step, self._unused = found.step, [name for name in found.kinds if name[0] != "_"]
         if config.data["val_fraction"] and found.notes.seed != config.seed:
             console.warn("Another seed holds out other samples, and the parent has trained on some of them.")
         before = found.notes.optimizer
@@ -124,14 +124,29 @@ class _File(Parent):
         self._rename: Callable[[str], str] = str
         self._optimizers = dict(content.optimizers) if config.fork else {}
         if config.fork:
-            self.step, self._unused = content.step or 0, [*content.optimizers, *content.unused]
+            self.step, self._unused = content.step or 0, [*content.optimizers, *content.schedulers, *content.unused]
+            self._unused += [name for name in ("ema", "scaler") if getattr(content, name)]
             if content.step is None:
                 self._lacked.append("a step count")
+
+    def _has(self, name: str) -> bool:
+        return name == "ema" and bool(self._config.fork and self._content.ema)
 
     def _restore(self, state: State, name: str) -> bool:
         if name == "model":
             self._rename = load_weights(state.objects[name], self._content.weights, self._config.init_skip)
             return True
+        if not self._config.fork:
+            return False
+        if name == "ema" and self._content.ema:
+            # torch's AveragedModel has a count among its weights.
+            load_weights(state.objects[name], {k: v for k, v in self._content.ema.items() if k != "n_averaged"}, [])
+            return True
+        if name == "scaler" and self._content.scaler:
+            state.objects[name].load_state_dict(self._content.scaler)
+            return True
+        if name.startswith("scheduler"):
+            return self._restore_scheduler(state.objects[name])
         if state.kinds[name] != "optimizer":
             return False
         live, wanted = state.objects[name], fork_optimizer.family(self._config.optimizer)
@@ -153,6 +168,20 @@ class _File(Parent):
             )
         return False
 
+    def _restore_scheduler(self, live: Any) -> bool:
+        """The built-in schedules are functions of the step. Another takes the state of one of its own class."""
+        own = {key for key in live.state_dict() if key[0] != "_" and key != "verbose"}
+        for key, saved in self._content.schedulers.items():
+            theirs = {name for name in saved if name[0] != "_" and name != "verbose"}
+            if key in self._unused and own == theirs and kind_of(self._config.scheduler) in ("plateau", "custom"):
+                live.load_state_dict(saved)
+                for group, lr in zip(live.optimizer.param_groups, saved.get("_last_lr", ()), strict=False):
+                    group["lr"] = lr
+                self._unused.remove(key)
+                self.keeps_schedule = True
+                return True
+        return False
+
     def _by_name(self, saved: Mapping[str, Any], state: State, name: str) -> dict[str, Any] | None:
         """An optimizer's state, which most files key by position, as the harness keys it."""
         optimizer, names = state.objects[name], state.names_in(name)
@@ -168,7 +197,7 @@ class _File(Parent):
             theirs = [one for one in theirs if len(keys) == len(live) or live[one].requires_grad]
         else:
             alike = [len(one["params"]) for one in groups] == [len(one["params"]) for one in optimizer.param_groups]
-            theirs = names if alike else []
+            theirs = names if alike else _split_by_decay(live, groups, values)
         if len(theirs) != len(keys) or not live.keys() >= set(theirs):
             return None
         found = {one: values.get(key) or values.get(str(key)) for one, key in zip(theirs, keys, strict=True)}
@@ -179,10 +208,22 @@ class _File(Parent):
         return kept if all(moment.shape == parameter.shape for moment, parameter in moments) else None
 
 
+def _split_by_decay(live: Mapping[str, Any], groups: list[Any], values: Mapping[Any, Any]) -> list[str]:
+    """The names in the order of transformers' and timm's two groups: matrices in one, the rest in the other."""
+    trained = {name: one for name, one in live.items() if one.requires_grad}
+    matrices, rest = ([name for name, one in trained.items() if (one.dim() > 1) == wanted] for wanted in (True, False))
+    for first, second in ((matrices, rest), (rest, matrices)):
+        if [len(group["params"]) for group in groups] == [len(first), len(second)]:
+            moment = next(iter(one for one in values.get(0, {}).values() if getattr(one, "ndim", 0)), None)
+            if moment is None or not first or moment.shape == live[first[0]].shape:
+                return first + second
+    return []
+
+
 def open_parent(config: Config) -> Parent | None:
     if not (given := config.fork or config.init_from):
         return None
     source = fork_optimizer.read(given, weights_only=not config.fork)
     if isinstance(source, Foreign):
         return _File(config, Path(given), source)
-    return _Checkpoint(config, *source)
+    return _Checkpoint(config, source)

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from harness.checkpoint import foreign, optimizers
 from harness.checkpoint.foreign import Foreign
-from harness.checkpoint.manifest import Manifest
+from harness.checkpoint.reader import CheckpointReader
 from harness.config import schema
 from harness.config.schema import Config
 from harness.config.settings import kind_of
@@ -23,12 +23,12 @@ MOMENTS = ("momentum_buffer", "exp_avg", "exp_avg_sq", "square_avg")
 _SIGNS = {"sgd": {"momentum", "dampening", "nesterov"}, "adam": {"betas", "eps", "amsgrad"}}
 
 
-def read(given: str, weights_only: bool) -> Foreign | tuple[Path, Manifest]:
+def read(given: str, weights_only: bool) -> Foreign | CheckpointReader:
     """The trainer's own checkpoint is left in its files. Anything else is read whole."""
     found = choose.checkpoint_at(given)
     if found is None:
         return foreign.read(Path(given).expanduser())
-    return found if found[1].notes.optimizer and not weights_only else foreign.of_checkpoint(*found, weights_only)
+    return found if found.manifest.notes.optimizer and not weights_only else foreign.of_checkpoint(found, weights_only)
 
 
 def family(settings: Mapping[str, Any]) -> str:
@@ -62,7 +62,7 @@ def optimizer_settings(config: Config, typed: Collection[str]) -> dict[str, Any]
     assert config.fork
     source = read(config.fork, weights_only=False)
     if not isinstance(source, Foreign):
-        saved = source[1].notes.optimizer
+        saved = source.manifest.notes.optimizer
     elif source.optimizers:
         saved = _settings_in(source, config, typed)
     else:

@@ -8,8 +8,10 @@ import torch
 from harness.checkpoint import store
 from harness.config.schema import Config
 from harness.config.settings import compare_flat, kind_of, override, settings_of, with_defaults
+from harness.data import signature
 from harness.metrics import rows
 from harness.metrics.best import monitored
+from harness.run import recipe
 from harness.run.folder import RunFolder
 from harness.run.options import RunOptions
 from harness.run.run import Run
@@ -92,9 +94,9 @@ def options(
 def check(config: Config, run: Run, plan: Plan, data: Splits) -> None:
     folder = run.options.folder
     run.notes.data = run.notes.data or data.fingerprint
-    if changed := compare_flat(run.notes.data, data.fingerprint):
+    if changed := [*map(str, compare_flat(run.notes.data, data.fingerprint))] or _changed_samples(run, data):
         raise InputError(
-            f"The data is not what {folder} was trained on: {'; '.join(map(str, changed))}.\n"
+            f"The data is not what {folder} was trained on: {'; '.join(changed)}.\n"
             "Point data.root at the same data. To go on with this data in a new run: "
             + console.command("train", override("fork", str(folder)), override("data.root", config.data["root"]))
         )
@@ -113,6 +115,17 @@ def check(config: Config, run: Run, plan: Plan, data: Splits) -> None:
             raise InputError(f"{setting}={key} needs validation data. Add data.val_fraction=0.1.")
 
 
+def _changed_samples(run: Run, data: Splits) -> list[str]:
+    before, now = run.notes.samples, data.signatures()
+    run.notes.samples = now
+    names = [name for name in now if name in before and not all(map(signature.agree, before[name], now[name]))]
+    changed = [f"data.{name} has other samples" for name in names]
+    if run.options.folder.numerics().get("torch") == torch.__version__:
+        return changed
+    run.faults += changed  # perhaps only the augmentation draws in another way, so this does not stop the run
+    return []
+
+
 def watched_metrics(config: Config) -> dict[str, str]:
     """The validation metrics that settings ask for."""
     watched = {"eval.monitor": monitored(config.eval.monitor)} if config.eval.monitor else {}
@@ -123,8 +136,9 @@ def watched_metrics(config: Config) -> dict[str, str]:
 
 def _check_length(config: Config, run: Run, plan: Plan) -> None:
     folder = run.options.folder
-    old = with_defaults(folder.settings())["trainer"]
-    before = max(run.step, Plan.of(old["epochs"], old["max_steps"], plan.batching, plan.origin).total)
+    old = with_defaults(recipe.settings_of(folder))["trainer"]
+    on_record = next((one.total_steps for one in reversed(folder.history()) if one.total_steps), None)
+    before = max(run.step, on_record or Plan.of(old["epochs"], old["max_steps"], plan.batching, plan.origin).total)
     if before == plan.total:
         return
     key = "max_steps" if config.trainer.max_steps != old["max_steps"] else "epochs"

@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import inspect
 import math
 import warnings
 from collections.abc import Callable
@@ -11,10 +12,11 @@ from typing import Any
 import torch
 from torch.optim import Optimizer, lr_scheduler
 
-from harness.config.settings import kind_of, options_of, wants_highest
+from harness.config.settings import kind_of, known_mode, options_of, wants_highest
 from harness.data.order import Batching, Position
 from harness.metrics import keys
 from harness.metrics.best import monitored
+from harness.runtime import console
 from harness.runtime.errors import InputError
 from harness.training import targets
 
@@ -71,8 +73,15 @@ class Schedules:
             self._step(scheduler, step)
 
     def _step(self, scheduler: Any, step: int) -> None:
-        if not self._monitor and (not self._by_epoch or self._plan.is_tick(step, None)):
-            scheduler.step()
+        if self._monitor:
+            return
+        if hasattr(scheduler, "step_update"):  # timm's, which take from both calls what they were set to go by
+            scheduler.step_update(step)
+            if self._plan.is_tick(step, None):
+                scheduler.step(self._plan.epoch_at(step))
+        elif not self._by_epoch or self._plan.is_tick(step, None):
+            now = self._plan.epoch_at(step) if self._by_epoch else step
+            scheduler.step(*[now] * _needs_the_time(type(scheduler).step))
 
     def catch_up(self, scheduler: Any, step: int) -> None:
         for done in range(1, step + 1):
@@ -97,6 +106,12 @@ class Schedules:
             scheduler.step(measured)
 
 
+@functools.cache
+def _needs_the_time(method: Any) -> bool:
+    arguments = list(inspect.signature(method).parameters.values())[1:2]
+    return any(one.default is one.empty and one.kind is one.POSITIONAL_OR_KEYWORD for one in arguments)
+
+
 def _build(settings: dict[str, Any], optimizer: Optimizer, plan: Plan, root: str) -> Any:
     kind, options = kind_of(settings), options_of(settings)
     if kind == "constant" and not options["warmup_steps"]:
@@ -106,6 +121,10 @@ def _build(settings: dict[str, Any], optimizer: Optimizer, plan: Plan, root: str
             peaks = [group["lr"] for group in optimizer.param_groups]
             return _one_cycle(optimizer, peaks, plan.total, options)
         if kind == "plateau":
+            if not (options["mode"] or known_mode(options["monitor"])):
+                console.warn(
+                    f"The highest {options['monitor']} counts as the best. If lower is better: scheduler.mode=min"
+                )
             mode = "max" if wants_highest(monitored(options["monitor"]), options["mode"]) else "min"
             rest = {key: options[key] for key in ("factor", "patience", "threshold", "cooldown", "min_lr")}
             return lr_scheduler.ReduceLROnPlateau(optimizer, mode, **rest)  # type: ignore[arg-type]

@@ -1,5 +1,6 @@
 """From `data.*` to the training, validation and test splits."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,21 +12,26 @@ import torch
 
 from harness.config import schema
 from harness.config.settings import kind_of, options_of
-from harness.data import cache, cifar10, fashion_mnist, order, sources, synthetic
+from harness.data import cache, cifar10, fashion_mnist, order, signature, sources, synthetic
 from harness.data.images import Images
 from harness.runtime import console
 from harness.runtime.errors import InputError
 from harness.runtime.seeding import Seeder
 from harness.training import targets
 
+SIGNED_SAMPLES = 8
+
 
 @dataclass(frozen=True)
 class Split:
     source: sources.SampleSource
-    indices: np.ndarray
+    indices: order.Order
 
     def __len__(self) -> int:
         return len(self.indices)
+
+    def chosen(self, positions: order.Order) -> order.Order:
+        return self.indices[np.asarray(positions) if isinstance(self.indices, np.ndarray) else positions]
 
     def first(self, count: int) -> Any:
         return next(self.source.batches(self.indices, [slice(0, count)], None))
@@ -47,7 +53,17 @@ class Splits:
     def add(self, name: str, source: sources.SampleSource) -> None:
         if not len(source):
             raise InputError(f"data.{name} has no samples. Check its arguments and data.root.")
-        self.named[name] = Split(source, np.arange(len(source)))
+        self.named[name] = Split(source, order.in_order(len(source)))
+
+    def signatures(self) -> dict[str, list[signature.Signature]]:
+        """Of a fixed few of the user's training samples, as far as they are the same each time that they are read."""
+        if self.kind != "custom":
+            return {}  # the fingerprint covers all their content
+        source: Any = self.train.source
+        count = len(source)
+        chosen = np.linspace(0, count - 1, min(count, SIGNED_SAMPLES)).astype(np.int64)
+        once, again = ([signature.of(source.sample(int(index))) for index in chosen] for _ in range(2))
+        return {"train": once} if all(map(signature.agree, once, again)) else {}
 
     def set_channels_last(self, wanted: bool) -> None:
         for split in self.named.values():
@@ -68,6 +84,8 @@ class Splits:
         """The number of classes, or of values in a target."""
         if (target := self.pair()[1]).is_floating_point():
             return math.prod(target.shape)
+        if not self.classes and len(self.train) > order.HUGE:
+            raise InputError("data.train is too long to be searched for its classes. Give it a list named `classes`.")
         return self.classes or 1 + max(int(batch[1].max()) for batch in self._all())
 
     def _all(self) -> Iterator[Any]:
@@ -75,12 +93,13 @@ class Splits:
             yield from split.source.batches(split.indices, order.Batching(len(split), 256).spans(), None)
 
 
-def load(settings: dict[str, Any], seed: int, device: torch.device) -> Splits:
+def load(settings: dict[str, Any], seed: int, device: torch.device, modern: bool = True) -> Splits:
+    """`modern` is false for a run that began with the first version of the data's rules."""
     kind = kind_of(settings)
     options = schema.GROUPS["data"][kind](**options_of(settings))
-    splits = Splits(kind, options.root, device)
+    splits, held_out_from = Splits(kind, options.root, device), None
     if isinstance(options, schema.OwnData):
-        _add_own(splits, options, seed)
+        held_out_from = _add_own(splits, options, seed, modern)
     elif isinstance(options, schema.Images):
         _add_images(splits, options, seed)
     else:
@@ -92,8 +111,8 @@ def load(settings: dict[str, Any], seed: int, device: torch.device) -> Splits:
             key = "data.val._target_=null" if kind == "custom" else "data.val_samples=0"
             raise InputError(f"This data has a validation split already. Drop data.val_fraction, or add {key}.")
         source = splits.train.source
-        kept, held = order.hold_out(len(source), options.val_fraction, seed)
-        splits.named.update(train=Split(source, kept), val=Split(source, held))
+        kept, held = order.hold_out(len(source), options.val_fraction, seed, modern)
+        splits.named.update(train=Split(source, kept), val=Split(held_out_from or source, held))
     return splits
 
 
@@ -117,8 +136,14 @@ def _add_images(splits: Splits, options: schema.Images, seed: int) -> None:
         splits.add(name, Images(labelled, options, seed, splits.device))
 
 
-def _add_own(splits: Splits, options: schema.OwnData, seed: int) -> None:
-    collate = targets.locate("data.collate_fn", options.collate_fn) if options.collate_fn else None
+def _add_own(splits: Splits, options: schema.OwnData, seed: int, modern: bool) -> sources.SampleSource | None:
+    """Gives the training data as validation would batch it, if that is another way."""
+    collate = targets.function("data.collate_fn", options.collate_fn, options.root)
+    for_evaluation = targets.function("data.val_collate_fn", options.val_collate_fn, options.root) or collate
+    source = functools.partial(
+        sources.of_dataset, seed=seed, workers=options.workers, device=splits.device, own_generators=modern
+    )
+    held_out_from = None
     for name, node in {"train": options.train, "val": options.val, "test": options.test}.items():
         if node and node.get("_target_"):
             Seeder(seed, "dataset", name).reseed()
@@ -126,9 +151,12 @@ def _add_own(splits: Splits, options: schema.OwnData, seed: int) -> None:
                 dataset = targets.build(f"data.{name}", node, options.root)
             except FileNotFoundError as problem:
                 raise InputError(f"Cannot build data.{name}: {problem}. Check its path and data.root.") from None
-            splits.add(name, sources.of_dataset(dataset, seed, options.workers, collate, splits.device))
+            splits.add(name, source(dataset, collate=collate if name == "train" else for_evaluation))
+            if name == "train" and options.val_collate_fn:
+                held_out_from = source(dataset, collate=for_evaluation)
             splits.fingerprint[f"length of data.{name}"] = len(dataset)
             if isinstance(classes := getattr(dataset, "classes", None), list | tuple):
                 splits.classes = splits.classes or len(classes)
         elif name == "train" or (node and node.keys() - {"_target_"}):
             raise InputError(f"data.{name} names no Dataset. Add data.{name}._target_=module.Name.")
+    return held_out_from

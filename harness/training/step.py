@@ -6,9 +6,8 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -21,10 +20,18 @@ from harness.runtime import capabilities, torch_private
 from harness.runtime.errors import InputError
 from harness.runtime.heartbeat import FOREVER, SLOW, Heartbeat
 from harness.runtime.ranks import Ranks
+from harness.training.denominators import Denominators
 from harness.training.splits import Split
-from harness.training.tasks import TaskModule
+from harness.training.tasks import MEAN_OVER, TaskModule
 
-MicroBatches = list[tuple[Any, float]]  # this rank's micro-batches, each with its fraction of the global batch
+
+class MicroBatch(NamedTuple):
+    inputs: Any
+    weight: float = 1.0  # its fraction of the global batch
+    samples: int = 0  # known where the batch is split
+
+
+MicroBatches = list[MicroBatch]  # this rank's
 
 _NOTHING = contextlib.nullcontext()
 
@@ -42,16 +49,16 @@ class MicroBatching:
         return -(-self.batch_size // (self.ranks.size * self.count))
 
     def load(
-        self, split: Split, indices: np.ndarray, spans: Iterable[slice], epoch: int | None
+        self, split: Split, indices: order.Order, spans: Iterable[slice], epoch: int | None
     ) -> Iterator[MicroBatches]:
-        ranks, chosen = self.ranks, split.indices[indices]
+        ranks, chosen = self.ranks, split.chosen(indices)
         if ranks.size == self.count == 1:
-            yield from ([(batch, 1.0)] for batch in split.source.batches(chosen, spans, epoch))
+            yield from ([MicroBatch(batch)] for batch in split.source.batches(chosen, spans, epoch))
             return
         planned, ahead = itertools.tee(order.shares(span, ranks.rank, ranks.size, self.largest) for span in spans)
         batches = split.source.batches(chosen, (span for one in ahead for span, _ in one), epoch)
         for shares in planned:
-            yield [(next(batches), weight) for _, weight in shares]
+            yield [MicroBatch(next(batches), weight, span.stop - span.start) for span, weight in shares]
 
 
 @dataclass(frozen=True)
@@ -166,10 +173,14 @@ class TrainStep:
         if self._options.ipex:
             objective.optimizer.zero_grad()
         means: dict[str, Tensor] = {}
-        for index, (inputs, weight) in enumerate(batch, 1):
+        denominators = Denominators(self._ranks) if len(batch) > 1 or self._ranks.size > 1 else None
+        for index, (inputs, weight, samples) in enumerate(batch, 1):
             with self._forward.no_sync() if index < len(batch) and self._options.strategy == "ddp" else _NOTHING:
                 with self._autocast:
                     values = self._forward(inputs, objective.name)
+                if (denominator := values.pop(MEAN_OVER, None)) is not None and denominators:
+                    factor = denominators.factor(denominator, samples, weight)
+                    values["loss"] = torch.where(factor > 0, values["loss"] * factor, 0)  # a mean over none is NaN
                 share = weight * self._ranks.size  # DDP and FSDP take the mean over the ranks
                 loss = values["loss"] if share == 1 else values["loss"] * share
                 (self._scaler.scale(loss) if self._scaler else loss).backward()
@@ -177,7 +188,9 @@ class TrainStep:
                 part = value.detach().float().mean() * weight if weight != 1 or value.dim() else value.detach()
                 part = part if part.is_cpu or key == "loss" else part.clone()  # it is read later, and may be a buffer
                 means[key] = means[key] + part if key in means else part
-        means = self._ranks.all_reduce_sum(means)
+        means = self._ranks.all_reduce(means)
+        if denominators and (correction := denominators.correct(self._parameters)) is not None:
+            means["loss"] = means["loss"] * correction
         if limit := self._options.clip_norm:
             if self._scaler:
                 self._scaler.unscale_(objective.optimizer)
@@ -197,12 +210,16 @@ def _shape(batch: MicroBatches) -> object:
 def average(ema: nn.Module, model: nn.Module, decay: float) -> None:
     """Move the average towards the model's weights. Buffers are copied."""
     live = model.state_dict()  # under IPEX, only this has the plain shapes
+    live = dict(model.named_parameters()) | live  # a hook may have renamed them
     names, averaged = zip(*ema.named_parameters(), strict=True)
     targets = [shards.local(live[name]) for name in names]
     torch_private.lerp_all([shards.local(one) for one in averaged], targets, 1 - decay)
-    by_dtype = defaultdict(list)  # a list of mixed dtypes is copied one tensor at a time
-    for name, buffer in ema.named_buffers():
-        if name in live:
-            by_dtype[buffer.dtype].append((buffer, live[name]))
+    by_dtype, theirs = defaultdict(list), dict(ema.named_buffers())  # mixed dtypes are copied one tensor at a time
+    for name, buffer in ((name, buffer) for name, buffer in model.named_buffers() if name in live):
+        if name in theirs and theirs[name].shape == buffer.shape:
+            by_dtype[buffer.dtype].append((theirs[name], live[name]))
+        else:
+            owner, _, last = name.rpartition(".")
+            ema.get_submodule(owner).register_buffer(last, buffer.clone())
     for pairs in by_dtype.values():
         torch_private.copy_all([target for target, _ in pairs], [source for _, source in pairs])

@@ -50,6 +50,18 @@ def build(key: str, node: Mapping[str, Any], root: str, *arguments: Any) -> Any:
     raise error
 
 
+def function(key: str, setting: str | Mapping[str, Any] | None, root: str) -> Any:
+    """A function by its name, or by a `_target_`: a class to build, or a function with its further arguments."""
+    if not isinstance(setting, Mapping):
+        return locate(key, setting) if setting else None
+    if "_target_" not in setting:
+        raise InputError(f"{key} has arguments, and names nothing. Add +{key}._target_=module.name.")
+    target = locate(f"{key}._target_", setting["_target_"])
+    first = next(iter(inspect.signature(target).parameters.values()), None) if inspect.isfunction(target) else None
+    takes_samples = first is not None and first.default is first.empty and first.name not in setting
+    return build(key, {"_partial_": takes_samples, **setting}, root)
+
+
 def _check(key: str, node: Any, arguments: int = 0) -> None:
     """Name the setting that is wrong, before anything is built."""
     if isinstance(node, Mapping) and "_target_" in node:

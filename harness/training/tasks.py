@@ -7,8 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from harness.runtime import torch_private
 from harness.runtime.errors import InputError
 
+MEAN_OVER = "mean_over"
 _PADDING = -100  # the label that cross_entropy ignores
 
 
@@ -16,7 +18,10 @@ class Task(Protocol):
     """A task with several objectives also has `objectives`: for each name, the submodule that it trains."""
 
     def loss(self, model: Any, batch: Any, objective: str | None) -> Mapping[str, Tensor]:
-        """Named means over the batch, of which `loss` is minimised."""
+        """Named means over the batch, of which `loss` is minimised.
+
+        If that is no mean over the samples, `mean_over` says how many tokens, or how much weight, it is a mean over.
+        """
 
     def evaluate(self, model: Any, batch: Any) -> Mapping[str, Tensor]:
         """Named values with one entry for each sample."""
@@ -117,9 +122,15 @@ class TaskModule(nn.Module):
         self.model = model
         self.objectives = _objectives(task, model)
         self._loss = task.loss
+        self.counts_labels = False  # whether to find out what the loss is a mean over, if the task does not say
         self.task: Task
         vars(self)["task"] = task  # not as a submodule, for DDP and FSDP to leave alone
         self._evaluate: Any = task._padded if type(task) is Classify else getattr(task, "evaluate", None)
+
+    def _denominator(self, batch: Any, loss: Tensor) -> Tensor | None:
+        if type(self.task) is Classify:
+            return None if batch[1].is_floating_point() else (batch[1] != _PADDING).sum()
+        return None if torch.compiler.is_compiling() else torch_private.cross_entropy_denominator(loss)
 
     def forward(self, batch: Any, objective: str | None = None, evaluating: bool = False) -> dict[str, Tensor]:
         if evaluating and self._evaluate:
@@ -128,6 +139,8 @@ class TaskModule(nn.Module):
         loss = values.get("loss") if isinstance(values, (dict, Mapping)) else None
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise InputError('A task\'s loss method must return {"loss": one number as a tensor, ...}.')
+        if self.counts_labels and MEAN_OVER not in values and (found := self._denominator(batch, loss)) is not None:
+            values = {**values, MEAN_OVER: found}
         if len(values) == 1:
             return {"loss": loss}
         return {

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from harness.checkpoint.reader import EVAL_WEIGHTS
 from harness.config.schema import Config
 from harness.config.settings import kind_of
 from harness.data.batches import BatchSource
@@ -18,6 +19,7 @@ from harness.runtime import console, devices, ipex
 from harness.runtime.heartbeat import FOREVER, Heartbeat
 from harness.runtime.ranks import Ranks
 from harness.training import build, dry_run, fork, preflight, splits, strategies
+from harness.training.eval_weights import EvalWeights, has_modes
 from harness.training.evaluation import Evaluator
 from harness.training.schedules import Plan, Schedules
 from harness.training.step import MicroBatching, Objective, StepOptions, TrainStep
@@ -44,6 +46,8 @@ class Trainer:
     def fit(self, after_step: AfterStep | None = None) -> None:
         run = self.run
         run.begin(self.plan.total)
+        if self.eval_weights:
+            self.eval_weights.train()
         for batch in itertools.islice(self.batches, self.plan.total - run.step):
             step = run.step + 1
             metrics = self.train_step(batch)
@@ -61,9 +65,10 @@ class Trainer:
         self._parent = parent = None if run.resumed else fork.open_parent(config)
         console.say(f"Run {run.options.folder} on {device}, from step {parent.step if parent else run.step}")
         with heartbeat.patient(FOREVER):  # nothing tells a download from a hang
-            self.data = splits.load(config.data, config.seed, device)
+            self.data = splits.load(config.data, config.seed, device, run.notes.data_version > 1)
             self.task = build.task(config.task, config.model, self.data, config.seed)
             self.task_module = self._model()
+        build.name_oddities(self.task_module)
 
         batching = Batching(len(self.data.train), config.data["batch_size"], config.data["drop_last"])
         if parent:
@@ -71,7 +76,8 @@ class Trainer:
         self.plan = Plan.of(config.trainer.epochs, config.trainer.max_steps, batching, run.origin)
         preflight.check(config, run, self.plan, self.data)
         sharing = MicroBatching(self.ranks, batching.size, config.trainer.micro_batches)
-        self.batches = BatchSource(run.cursor, batching, config.seed, functools.partial(sharing.load, self.data.train))
+        load = functools.partial(sharing.load, self.data.train)
+        self.batches = BatchSource(run.cursor, batching, config.seed, load, run.notes.data_version > 1)
 
         # Each object is built only once the one that it rests on is restored.
         self._track(model=self.task_module.model)
@@ -82,21 +88,26 @@ class Trainer:
             self._track(task=self.task)
         self.schedules = Schedules(config.scheduler, self.plan, self.data.root, device)
         objectives = [self._objective(name, module) for name, module in self.task_module.objectives.items()]
+        self.eval_weights = self._eval_weights(objectives)
         if kind_of(config.scheduler) == "plateau":
             self._track(plateau=self.schedules.plateau)
         scaler = torch.amp.GradScaler(device.type) if config.precision == "fp16" else None
         if scaler:
             self._track(scaler=scaler)
         if parent:
-            run.notes.parent, self._parent = parent.report(), None
+            run.notes.parent, self._parent = parent.report(run.state), None
 
         options = StepOptions.of(config, device)
+        own_labels = self.data.kind == "custom" or kind_of(config.task) == "custom"
+        self.task_module.counts_labels = own_labels and sharing.largest < batching.size
         forward = strategies.wrap(self.task_module, config.strategy, config.trainer.compile)
         self.train_step = TrainStep(
             forward, self.task_module, objectives, options, self.ranks, heartbeat, scaler, self.ema
         )
         models = {"": self.task_module, **({"_ema": self.ema} if self.ema else {})}
-        self.evaluator = Evaluator(models, self.data, config.eval, sharing, options, heartbeat, self.plan)
+        self.evaluator = Evaluator(
+            models, self.data, config.eval, sharing, options, heartbeat, self.plan, self.eval_weights
+        )
 
         if dry_run.has_single_sample(batching, self.ranks.size, sharing.largest):
             dry_run.require_room_for_batch_norm(self.task_module, self.data.train, config.seed, device)
@@ -113,6 +124,15 @@ class Trainer:
         self.run.track(**objects)
         if self._parent:
             self._parent.hand_down(self.run.state, *objects)
+
+    def _eval_weights(self, objectives: list[Objective]) -> EvalWeights | None:
+        if not (switching := [one.optimizer for one in objectives if has_modes(one.optimizer)]):
+            return None
+        weights = EvalWeights(self.task_module.model, switching)
+        weights.train()
+        if not self.run.resumed or EVAL_WEIGHTS in self.run.resumed.kinds:
+            self.run.track(**{EVAL_WEIGHTS: weights})
+        return weights
 
     def _objective(self, name: str | None, module: torch.nn.Module) -> Objective:
         config, suffix = self.config, "" if name is None else f"_{name}"

@@ -27,7 +27,7 @@ def take_steps(config: Config, heartbeat: Heartbeat) -> None:
             for name, module in trained.objectives.items()
         ]
         train_step = TrainStep(trained, trained, objectives, options, ranks, heartbeat, ema=ema)
-        sharing, order = MicroBatching(ranks, size, config.trainer.micro_batches), np.arange(len(data.train))
+        sharing, order = MicroBatching(ranks, size, config.trainer.micro_batches), np.arange(min(size, len(data.train)))
         for batch in sharing.load(data.train, order, [slice(0, min(size, len(order)))] * STEPS, 0):
             train_step(batch)
         devices.synchronize(device)

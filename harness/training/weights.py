@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from harness.checkpoint import modules
 from harness.checkpoint.reader import CheckpointReader
-from harness.checkpoint.state import restore_module
 from harness.runtime import console, torch_private
 from harness.runtime.errors import InputError
 
@@ -37,7 +37,7 @@ def load_weights(model: torch.nn.Module, weights: Mapping[str, Any], skip: list[
     # Files from before BatchNorm counted its batches lack that count.
     left_out.update(key for key in live if key.endswith("num_batches_tracked") and key not in given)
     taken = {key: value for key, value in given.items() if key not in left_out}
-    restore_module(
+    modules.restore(
         model, CheckpointReader.of({"model": taken}, {"model": "module"}), "model", exact=False, skip=left_out
     )
     return rename

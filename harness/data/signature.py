@@ -1,0 +1,44 @@
+"""A few numbers that tell one sample, or batch, from another, on any machine.
+
+Whole numbers are hashed. Pixels and floats are not, since another CPU or JPEG library changes their last
+bits: they are projected on a fixed random direction, and compared within a twentieth of their spread.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from harness.runtime import seeding, torch_private
+
+MOST_PARTS, MOST_VALUES = 16, 1 << 16
+TOLERANCE = 0.05
+
+Signature = list[Any]
+
+
+def of(sample: Any) -> Signature:
+    return [_of_part(part) for part in torch_private.tree_leaves(sample)[:MOST_PARTS]]
+
+
+def _of_part(part: Any) -> Any:
+    if isinstance(part, torch.Tensor) and part.layout == torch.strided and not part.is_complex():
+        part = part.detach().flatten()[:MOST_VALUES].cpu()
+        part = (part.float() if part.is_floating_point() else part).numpy()
+    if isinstance(part, int | float | np.generic | np.ndarray) and np.asarray(part).dtype.kind in "biuf":
+        values = np.ravel(part)[:MOST_VALUES]
+        if values.dtype.kind in "bi":
+            return xxhash.xxh3_64_hexdigest(values.astype("<i8").tobytes())
+        values = np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
+        signs = 2 * seeding.generator(0, "signature").randint(2, size=len(values)) - 1
+        spread = np.linalg.norm(values - values.mean()) if len(values) > 1 else 0.0
+        return [float(values @ signs), TOLERANCE * float(spread) + 1e-4 * float(np.linalg.norm(values))]
+    return type(part).__name__  # text may well be a path, which changes when the data moves
+
+
+def agree(first: Signature, second: Signature) -> bool:
+    def same(one: Any, other: Any) -> bool:
+        return abs(one[0] - other[0]) <= one[1] if isinstance(one, list) and isinstance(other, list) else one == other
+
+    return len(first) == len(second) and all(map(same, first, second))
