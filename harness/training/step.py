@@ -137,7 +137,7 @@ class TrainStep:
         for objective in self._objectives:
             lr = float(objective.optimizer.param_groups[0]["lr"])
             for key, value in self._train(objective, batch).items():
-                logged[objective.prefix + key] = float(value.item()) if value.is_cpu else value
+                logged[objective.prefix + key] = value
             logged[f"{objective.prefix}lr"] = lr
         if self._scaler:
             self._scaler.update()
@@ -148,7 +148,9 @@ class TrainStep:
         if (first := self._objectives[0]).name is not None:
             total = sum(logged[f"{one.prefix}loss"] for one in self._objectives)
             logged = {"train/loss": total, "train/lr": logged[f"{first.prefix}lr"], **logged}
-        return logged
+        return {
+            key: float(one.item()) if isinstance(one, Tensor) and one.is_cpu else one for key, one in logged.items()
+        }
 
     def _train(self, objective: Objective, batch: MicroBatches) -> dict[str, Tensor]:
         if objective.needs_closure:
