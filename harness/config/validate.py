@@ -59,7 +59,7 @@ def _limit_expansion(settings: Any) -> None:
         too_many = True
     if too_many:
         raise InputError(
-            f"The config's interpolations expand past the limit of {yaml_files.MAX_VALUES:,} values. Simplify them."
+            f"The config's interpolations expand past the limit of {2 * yaml_files.MAX_VALUES:,}. Simplify them."
         )
 
 

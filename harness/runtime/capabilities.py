@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from harness.runtime import console, devices
+from harness.runtime import console, devices, torch_private
 from harness.runtime.errors import InputError
 from harness.runtime.faults import fault_of
 
@@ -22,7 +22,7 @@ def precisions(device: torch.device) -> list[str]:
 def choose_precision(device: torch.device, wanted: str) -> str:
     """What `precision=` comes to on the device."""
     if wanted == "auto":
-        usable = ["fp32"] if device == devices.CPU else precisions(device)
+        usable = precisions(device) if device != devices.CPU else ["fp32", *["bf16"] * torch_private.cpu_has_bf16()]
         return next(one for one in ("bf16", "fp16", "fp32") if one in usable)
     if reason := _why_not(device, wanted):
         raise InputError(f"{reason}. Use precision={choose_precision(device, 'auto')}.")

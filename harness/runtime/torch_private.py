@@ -31,6 +31,11 @@ def has_xpu_build() -> bool:
     return torch.xpu._is_compiled()
 
 
+def cpu_has_bf16() -> bool:
+    """`get_cpu_capability` says AVX512 with or without these instructions."""
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
 def broadcast_together(tensors: list[torch.Tensor]) -> None:
     """From rank 0, in one message for each dtype, as DDP does it. The public call takes one tensor."""
     dist._broadcast_coalesced(dist.group.WORLD, tensors, 1 << 26, 0)  # type: ignore[arg-type]

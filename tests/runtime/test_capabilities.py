@@ -1,6 +1,7 @@
 """The simulated profiles take the branches that real devices would."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -47,8 +48,9 @@ def test_a_run_is_fused_where_that_works_and_resumes_bit_for_bit(profile, precis
 )
 def test_precision_auto_is_chosen_anew_on_each_device(profile, chosen):
     assert f"precision=auto chooses {chosen}" in on(profile, "run", "precision=auto", "trainer.stop_at=2").text
-    assert "precision=auto chooses fp32" in harness("train", "resume=run", "device=cpu", "trainer.stop_at=4").text
-    assert f"precision {chosen} -> fp32" in status("run")["attempts"][-1]["changed"]
+    on_cpu = "bf16" if re.search("avx512_bf16|amx_tile", Path("/proc/cpuinfo").read_text()) else "fp32"
+    assert f"precision=auto chooses {on_cpu}" in harness("train", "resume=run", "device=cpu", "trainer.stop_at=4").text
+    assert (f"precision {chosen} -> {on_cpu}" in status("run")["attempts"][-1]["changed"]) == (chosen != on_cpu)
 
 
 @pytest.mark.parametrize(

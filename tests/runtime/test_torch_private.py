@@ -35,6 +35,22 @@ def test_a_sparse_tensor_is_read_without_coalescing_it():
     assert [part.tolist() for part in private.sparse_parts(tensor)] == [[[0, 0]], [1, 2]]
 
 
+def test_a_cross_entropy_tells_what_it_is_a_mean_over():
+    logits, labels = torch.zeros(3, 2, requires_grad=True), torch.tensor([0, 1, -100])
+    for smoothing in (0, 0.1):
+        loss = nn.functional.cross_entropy(logits, labels, torch.tensor([1.0, 4.0]), label_smoothing=smoothing)
+        assert private.cross_entropy_denominator(loss) == 5
+    assert private.cross_entropy_denominator(logits.mean() + 1) is None
+
+
+def test_a_module_with_a_hook_or_a_loader_of_its_own_does_not_load_plainly():
+    hooked = nn.Linear(1, 1)
+    hooked.register_load_state_dict_post_hook(lambda *_: None)
+    modules = nn.Linear(1, 1), nn.BatchNorm1d(1), hooked, torch.ao.quantization.MinMaxObserver()
+    assert list(map(private.loads_plainly, modules)) == [True, True, False, False]
+    assert private.is_buffer(nn.BatchNorm1d(1, track_running_stats=False), "running_mean")
+
+
 def test_the_xpu_build_is_told_by_its_version():
     assert private.has_xpu_build() == ("xpu" in torch.__version__)
 
