@@ -159,9 +159,9 @@ def verify(folder: Path) -> Manifest:
         path = folder / Path(name).name
         try:
             if (size := path.stat().st_size) != expected["bytes"]:
-                raise Damaged(f"{name} has {size:,} bytes instead of {expected['bytes']:,}")
+                raise Damaged(f"{name} has {size:,} bytes instead of {expected['bytes']:,}, as in {NAME}")
             if checksum(path) != expected:
-                raise Damaged(f"{name} does not match its checksum")
+                raise Damaged(f"{name} does not match its checksum in {NAME}")
         except FileNotFoundError:
             raise Damaged(f"{name} is missing") from None
         except PermissionError as problem:

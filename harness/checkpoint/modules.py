@@ -132,7 +132,7 @@ class Unsaved:
         found = {}
         for prefix, owner in self._owners.items():
             values = torch_private.unsaved_buffers(owner)
-            if hasattr(type(owner), "metric_state"):
+            if hasattr(type(owner), "update_count"):
                 values |= {**owner.metric_state, "_update_count": owner.update_count}
             found.update({prefix + name: value for name, value in values.items()})
         return found

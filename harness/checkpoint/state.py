@@ -174,7 +174,7 @@ class State:
                 differing.append(path)
         return differing
 
-    def restore(self, name: str, saved: CheckpointReader) -> None:
+    def restore(self, name: str, saved: CheckpointReader, exact: bool = True) -> None:
         live, kind = self.objects[name], self.kinds[name]
         if kind == "scaler" and not (live.is_enabled() and saved.state.get(name)):
             return
@@ -182,7 +182,7 @@ class State:
             there = console.some(f"{one} ({what})" for one, what in saved.kinds.items())
             raise InputError(f"The checkpoint has no {kind} named {name}. It has: {there}. Track the same.")
         if kind == "module":
-            modules.restore(live, saved, name)
+            modules.restore(live, saved, name, exact=exact)
             unsaved = _unsaved(name)
             self._unsaved[name].load(saved.value(unsaved, device=self.device()) if unsaved in saved.state else {})
         elif kind == "optimizer":

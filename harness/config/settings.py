@@ -141,7 +141,7 @@ def override(key: str, value: Any) -> str:
 
 def known_mode(monitor: str) -> str | None:
     """Whether a metric is best at its min or its max, if its name tells."""
-    words = re.sub(r"[^A-Za-z0-9]|(?<=[A-Za-z])(?=[A-Z][a-z]{2})", " ", monitor.rpartition("/")[2]).lower()
+    words = re.sub(r"[^A-Za-z0-9]|(?<=[A-Za-z0-9])(?=[A-Z][a-z]{2})", " ", monitor.rpartition("/")[2]).lower()
     return next((mode for mode, names in _BEST_AT.items() if re.search(rf"\b({names})\b", words)), None)
 
 

@@ -13,20 +13,16 @@ from harness.runtime.ranks import Ranks
 from harness.training import build, preflight, splits
 from harness.training.evaluation import Evaluator
 from harness.training.step import MicroBatching, StepOptions
-from harness.training.weights import load_weights
+from harness.training.weights import load_for_evaluation, load_weights
 
 
 def evaluate_checkpoint(config: Config, source: Path | CheckpointReader) -> dict[str, float]:
     config = dataclasses.replace(config, strategy="single", ipex=False)
     device = preflight.device_for(config, Ranks(), Heartbeat())
     config = preflight.with_precision(config, device)
-    if isinstance(source, Path):
-        weights, found = {"": foreign.read(source).weights}, None
-    else:
-        weights, found = {"": foreign.of_checkpoint(source, weights_only=True).weights}, source
-        if found.kinds.get("ema") == "module":
-            weights["_ema"] = found.value("ema")
-    scores: dict[str, float] = {}
+    found = source if isinstance(source, CheckpointReader) else None
+    entries = {"": "model", **({"_ema": "ema"} if found and found.kinds.get("ema") == "module" else {})}
+    metrics: dict[str, float] = {}
     with devices.numerics(config.trainer.deterministic, config.trainer.threads):
         data = splits.load(config.data, config.seed, device)
         task = build.task(config.task, config.model, data, config.seed)
@@ -38,9 +34,15 @@ def evaluate_checkpoint(config: Config, source: Path | CheckpointReader) -> dict
             task.load_state_dict(found.value("task"))
         if not (names := [name for name in data.named if name != "train"]):
             console.say("There is no validation or test data, so these metrics are of the training data.")
-        for suffix, state in weights.items():
-            load_weights(task_module.model, state, [])
+        for suffix, entry in entries.items():
+            if isinstance(source, Path):
+                load_weights(task_module.model, foreign.read(source).weights, [])
+            elif source.manifest.notes.optimizer:
+                load_for_evaluation(task_module.model, source, entry)
+            else:  # a script's, whose model may have another name and other prefixes
+                given = source.value(entry) if suffix else foreign.of_checkpoint(source, weights_only=True).weights
+                load_weights(task_module.model, given, [])
             evaluator = Evaluator({suffix: task_module}, data, config.eval, sharing, options, Heartbeat())
             for name in names or ["train"]:
-                scores |= evaluator.on(name)
-    return scores
+                metrics |= evaluator.on(name)
+    return metrics

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from harness.checkpoint import modules
-from harness.checkpoint.reader import CheckpointReader
+from harness.checkpoint.reader import EVAL_WEIGHTS, CheckpointReader
+from harness.checkpoint.state import State
 from harness.runtime import console, torch_private
 from harness.runtime.errors import InputError
 
@@ -41,6 +42,16 @@ def load_weights(model: torch.nn.Module, weights: Mapping[str, Any], skip: list[
         model, CheckpointReader.of({"model": taken}, {"model": "module"}), "model", exact=False, skip=left_out
     )
     return rename
+
+
+def load_for_evaluation(model: torch.nn.Module, source: CheckpointReader, entry: str) -> None:
+    """A trainer's checkpoint into the model that it was saved from."""
+    if any(map(torch.nn.parameter.is_lazy, model.parameters())):
+        model.load_state_dict(source.value(entry))  # which gives them their shapes
+    (state := State()).add({entry: model})
+    state.restore(entry, source, exact=False)
+    if entry == "model" and EVAL_WEIGHTS in source.state:
+        model.load_state_dict(source.value(EVAL_WEIGHTS), strict=False)
 
 
 def _renaming(keys: list[str], wanted: Mapping[str, Any]) -> Callable[[str], str]:
