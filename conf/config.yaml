@@ -26,6 +26,9 @@ trainer:
   epochs: 10
   max_steps: null       # wins over epochs
   stop_at: null         # pause at this step; not remembered
+  max_time: null        # pause before this much has passed, such as 3600 or 1h30m; not remembered
+  freeze: []            # layers that are not trained, by name or wildcard
+  train_only: []        # the only layers that are
   clip_norm: null       # the largest gradient norm
   ema: null             # decay of a moving average of the weights, such as 0.999
   eval_modules: keep    # modules that arrive in eval mode: keep them so, or train
@@ -47,6 +50,8 @@ eval:
   monitor: null         # null is val/accuracy if there is one, or val/loss
   mode: null            # min or max; null goes by the metric's name
   test: true            # evaluate on the test split too; it never picks a checkpoint
+  patience: null        # finish after this many evaluations without a new best
+  metrics: null         # by name: the _target_ and arguments of an object such as torchmetrics'
 
 log:
   progress: true
@@ -63,6 +68,7 @@ run:
   root: runs
   dir: null             # use exactly this folder
   sweep: null           # filled in by a sweep: the values that this job was given
+  data_version: 2       # 1 in older runs, whose validation split follows their seed
 
 hydra:
   output_subdir: null

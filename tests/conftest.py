@@ -7,6 +7,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.setdefault("SHOWN_CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "unset"))
 os.environ.setdefault("SHOWN_ONEAPI_DEVICE_SELECTOR", os.environ.get("ONEAPI_DEVICE_SELECTOR", "unset"))
 os.environ.update(CUDA_VISIBLE_DEVICES="", ONEAPI_DEVICE_SELECTOR="!*:gpu")
+os.environ.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))  # outlives each test's own cache folder
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["PYTHONPATH"] = os.pathsep.join(str(Path(__file__).parent / name) for name in ("..", ".", "project"))
 

@@ -5,5 +5,6 @@ modes: 8
 batch_size: 128     # of one update, over all ranks and micro-batches
 drop_last: false    # leave out an epoch's short last batch
 val_fraction: 0.0   # hold this part of the training data out for validation
+sampler: shuffle    # or balanced, or a sampler's _target_
 root: data
-workers: 0          # loader processes, for data=custom
+workers: 0          # loader processes, for data=custom and image_folder

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from harness.checkpoint import policy, store, tree
+from harness.checkpoint import frozen, policy, store, tree
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.state import State
 from harness.checkpoint.writer import FAILURES, Writer
@@ -44,7 +44,8 @@ class Checkpointer:
         """`cost` turns a step's evaluation into a number of which less is better."""
         self._folder, self._rules, self._cost, self._clock = folder, rules, cost, clock
         state = state or State()
-        self._writer = Writer(folder, state.unbounded, shard_ranks)
+        self._writer = Writer(folder, state, resumed, shard_ranks)
+        self.longest = 0.0  # seconds of a whole save
         self._writing: _Writing | None = None
         self.committed = resumed.step if resumed else None
         self._timings: dict[str, float] = {}  # of the last save, once it is done
@@ -93,6 +94,10 @@ class Checkpointer:
             steps = store.steps(self._folder)
             for step in sorted(set(steps) - policy.kept(self._rules, steps, costs)):
                 store.remove(self._folder, step)
+            if any(self._folder.glob("frozen-*")):
+                kept = store.readable(self._folder)
+                if len(kept) == len(store.steps(self._folder)):
+                    frozen.prune(self._folder, {name for one in kept.values() for name in one.frozen})
         except OSError as problem:
             console.warn(f"Could not remove an old checkpoint: {problem}")
 
@@ -117,6 +122,7 @@ class Checkpointer:
             return
         self.committed, self._retry_seconds = step, FIRST_RETRY_SECONDS
         self._may_be_nan &= set(content.non_finite)
+        self.longest = max(self.longest, stall + seconds)
         self._timings = {"work/checkpoint_stall_ms": 1e3 * stall, "work/checkpoint_write_ms": 1e3 * seconds}
 
     def take_timings(self) -> dict[str, float]:

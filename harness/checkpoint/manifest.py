@@ -44,6 +44,7 @@ class Manifest:
     on_host: list[str] = dataclasses.field(default_factory=list)  # tensors kept off the model's accelerator
     non_finite: list[str] = dataclasses.field(default_factory=list)  # buffers that were so from the start
     files: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    frozen: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)  # the folders that hold the rest
 
     def leaves(self) -> LeafDigests:
         return leaves(self.state, self.tensors)
@@ -129,6 +130,7 @@ def read(folder: Path) -> Manifest:
     except ValueError as problem:
         raise Damaged(f"{NAME} cannot be read: {problem}") from None
     try:
+        fields.setdefault("frozen", {})
         fields["notes"] = Notes.of(fields["notes"])
         return Manifest(**{one.name: fields[one.name] for one in dataclasses.fields(Manifest)})
     except (KeyError, TypeError) as problem:

@@ -15,17 +15,19 @@ class Notes:
 
     scores: dict[str, float] = field(default_factory=dict)  # the evaluation of this step, if it had one
     best: dict[str, Any] | None = None  # the monitor, mode, value and step of the best so far
+    since_best: int = 0  # evaluations
     loss: float | None = None
     epoch: dict[str, Any] | None = None  # this epoch's totals so far, for epochs.csv
     data: dict[str, Any] = field(default_factory=dict)  # the data's fingerprint
     samples: dict[str, Any] = field(default_factory=dict)  # signatures of some of its samples
-    data_version: int = 1  # from 2, a huge data set's order is computed, and a dataset's own generators are seeded
+    data_version: int = 1  # 2: one validation split for all seeds, a computed order if huge, own generators seeded
     buffers: dict[str, list[str]] = field(default_factory=dict)  # of each module, those that appeared in training
 
     # The trainer's: the settings that a fork compares its own with, and what this run took from its parent.
     seed: int | None = None
     optimizer: dict[str, Any] = field(default_factory=dict)
     scheduler: dict[str, Any] = field(default_factory=dict)
+    description: dict[str, Any] | None = None  # of the data: enough to build the model and prepare new inputs
     parent: dict[str, Any] | None = None
 
     # A script's.

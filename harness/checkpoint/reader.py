@@ -1,6 +1,7 @@
 """State that is waiting to be restored: from a checkpoint's files, or from memory."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 import safetensors
 import torch
 
-from harness.checkpoint import shards, tree
+from harness.checkpoint import frozen, shards, tree
 from harness.checkpoint.manifest import Manifest
 from harness.runtime import devices
 
@@ -28,7 +29,16 @@ class CheckpointReader:
 
     @staticmethod
     def at(folder: Path, manifest: Manifest) -> "CheckpointReader":
-        _, read = open_tensors([folder / Path(name).name for name in manifest.files])
+        names, read_own = open_tensors([folder / Path(name).name for name in manifest.files])
+        own, read_frozen = set(names), frozen.open_all(folder.parent, manifest)
+
+        def read(name: str) -> torch.Tensor:
+            if name in own:
+                return read_own(name)
+            outline = manifest.tensors[name]
+            dtype, content = getattr(torch, outline["dtype"]), torch.from_numpy(read_frozen(outline["checksum"]))
+            return content[: math.prod(outline["shape"]) * dtype.itemsize].view(dtype).view(outline["shape"])
+
         return CheckpointReader(manifest.state, manifest.kinds, manifest.tensors, read, folder, manifest)
 
     @property

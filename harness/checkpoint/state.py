@@ -124,6 +124,12 @@ class State:
         }
         return {name: keys for name, keys in late.items() if keys}
 
+    def frozen(self) -> set[str]:
+        named = ((name, one.named_parameters(remove_duplicate=False)) for name, one in self.of_kind("module").items())
+        return {
+            tree.child(name, modules.plain(key)) for name, pairs in named for key, one in pairs if not one.requires_grad
+        }
+
     def unbounded(self) -> set[str]:
         """The tensors that may rightly be infinite, as masks and minima are: all buffers but BatchNorm's."""
         return {

@@ -31,6 +31,10 @@ def verify(folder: Path, step: int, vet: Vet | None = None) -> Manifest:
         raise Damaged(f"it holds step {found.step}")
     if vet:
         vet(found)
+    if found.frozen:
+        from harness.checkpoint import frozen  # NumPy, which `status` does without
+
+        frozen.faults(folder, found)
     return found
 
 

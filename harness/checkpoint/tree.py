@@ -116,6 +116,9 @@ def outline(tensor: torch.Tensor) -> dict[str, Any]:
 
 def describe(tensor: torch.Tensor) -> dict[str, Any]:
     """A tensor's entry in a manifest. It is the same on any device and in any memory format."""
+    return {**outline(tensor), "checksum": xxhash.xxh3_128_hexdigest(content_of(tensor).data)}
+
+
+def content_of(tensor: torch.Tensor) -> np.ndarray:
     flat = tensor.cpu().contiguous().view(-1)
-    content = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
-    return {**outline(tensor), "checksum": xxhash.xxh3_128_hexdigest(content.data)}
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()

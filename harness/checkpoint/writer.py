@@ -10,8 +10,9 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from harness.checkpoint import manifest, reader, shards, store, tree
+from harness.checkpoint import frozen, manifest, reader, shards, store, tree
 from harness.checkpoint.manifest import Manifest
+from harness.checkpoint.state import State
 from harness.runtime import capabilities, console, devices
 from harness.runtime.errors import Displaced, NonFinite, RunError
 from harness.runtime.ranks import Ranks
@@ -20,9 +21,9 @@ FAILURES = (OSError, RunError, safetensors.SafetensorError)
 
 
 class Writer:
-    def __init__(self, folder: Path, unbounded: Callable[[], set[str]], ranks: Ranks | None = None) -> None:
+    def __init__(self, folder: Path, state: State, previous: Manifest | None, ranks: Ranks | None = None) -> None:
         """`ranks` is for state that is sharded: a group that nothing else uses."""
-        self._folder, self._unbounded = folder, unbounded
+        self._folder, self._state, self._previous = folder, state, previous
         self._ranks = ranks or Ranks()
         self._sharded = ranks is not None
         self._buffers: dict[str, torch.Tensor] = {}
@@ -49,7 +50,7 @@ class Writer:
             for buffer in unsorted:
                 _put_channels_first(buffer)
             checked = dataclasses.replace(content, non_finite=self._non_finite(content, may_be_nan))
-            committed = self._write(checked, copies, before_commit)
+            committed = self._previous = self._write(checked, copies, before_commit)
             if self._ranks.leads:
                 after_commit()
             return committed, time.perf_counter() - began
@@ -89,12 +90,36 @@ class Writer:
             if self._sharded:
                 shards.save(staged, copies, self._ranks.host_group)
             else:
-                safetensors.torch.save_file(copies, staged / "state.safetensors")
+                content = dataclasses.replace(
+                    content, tensors={name: tree.describe(one) for name, one in copies.items()}
+                )
+                content = dataclasses.replace(content, frozen=self._freeze(content, copies))
+                elsewhere = {key for record in content.frozen.values() for key in record["tensors"]}
+                own = {name: one for name, one in copies.items() if content.tensors[name]["checksum"] not in elsewhere}
+                safetensors.torch.save_file(own, staged / "state.safetensors")
             return self._ranks.on_rank0(lambda: self._commit(staged, content, copies, before_commit))
         except FAILURES as problem:
             if self._ranks.leads and not isinstance(problem, Displaced):
                 store.clear_leftovers(self._folder)
             raise
+
+    def _freeze(self, content: Manifest, copies: dict[str, torch.Tensor]) -> dict[str, frozen.Record]:
+        """The folders of frozen tensors that this checkpoint uses. A tensor that has changed is in none of them."""
+        sums, before = {name: one["checksum"] for name, one in content.tensors.items()}, self._previous
+        present = set(sums.values())
+        used = {name: one for name, one in before.frozen.items() if present & set(one["tensors"])} if before else {}
+        stored = {key for record in used.values() for key in record["tensors"]}
+        # An average is frozen too, and changes. The trainer's is known by its name, and any other by a second look.
+        new = {
+            sums[name]: tree.content_of(copies[name])
+            for name in self._state.frozen() & sums.keys()
+            if sums[name] not in stored
+            and copies[name].numel()
+            and (before.tensors.get(name) == content.tensors[name] if before else not name.startswith("ema/"))
+        }
+        if sum(map(len, new.values())) >= frozen.FEWEST_BYTES:
+            used.update([frozen.write(self._folder, new)])
+        return used
 
     def _non_finite(self, content: Manifest, allowed: Collection[str]) -> list[str]:
         found = [
@@ -103,7 +128,7 @@ class Writer:
             if content.kinds[name.partition("/")[0]] in ("module", "optimizer") and not _is_finite(buffer)
         ]
         if found:
-            unbounded = self._unbounded()
+            unbounded = self._state.unbounded()
             found = [name for name in found if name not in unbounded or self._buffers[name].isnan().any()]
         found = list(dict.fromkeys(name for names in self._ranks.gather(found) for name in names))
         if diverged := [name for name in found if name not in allowed]:
@@ -114,12 +139,13 @@ class Writer:
         self, staged: Path, content: Manifest, copies: dict[str, torch.Tensor], before_commit: Callable[[], object]
     ) -> Manifest:
         paths = sorted(staged.glob("*.safetensors"))
-        read: Callable[[str], torch.Tensor] = copies.__getitem__
+        described = content.tensors
         if self._sharded:  # one tensor at a time, so that this rank never holds them all
             _, read = reader.open_tensors(paths)
+            described = {name: tree.describe(read(name)) for name in copies}
         content = dataclasses.replace(
             content,
-            tensors={name: tree.describe(read(name)) for name in copies},
+            tensors=described,
             files={path.name: manifest.checksum(path) for path in paths},
         )
         before_commit()

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from harness import __version__
-from harness.runtime import console
+from harness.runtime import clock, console  # noqa: F401  (it notes when the command began)
 from harness.runtime.errors import HarnessError, InputError
 
 COMMANDS = {
@@ -20,6 +20,7 @@ COMMANDS = {
     "drill": "find out whether a configuration resumes exactly",
     "report": "draw curves and seams as .html or .png",
     "eval": "evaluate a checkpoint",
+    "predict": "predict for images or a table with a run's model",
     "export": "write a checkpoint as .safetensors or .pt",
     "doctor": "list devices and what to install, or test that runs resume on one",
 }

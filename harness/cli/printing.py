@@ -3,9 +3,12 @@
 import json
 import os
 import sys
+from collections.abc import Sequence
 from typing import Any
 
+from harness.evidence import tables
 from harness.evidence.tables import Table
+from harness.run.status import Status
 from harness.runtime import console
 
 _COLOURS = {"finished": 32, "exact": 32, "running": 36, "restored": 36, "stopped": 33, "close": 33}
@@ -26,6 +29,12 @@ def table(rows: Table) -> None:
             code = code if number else 1
             line += (f"\x1b[{code}m{cell}\x1b[0m" if coloured and code else cell) + " " * (width - cell_len(cell) + 2)
         print(line.rstrip().encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
+
+
+def over_seeds(statuses: Sequence[Status]) -> None:
+    if summary := tables.over_seeds(statuses):
+        print()
+        table(summary)
 
 
 def as_json(value: Any) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from harness.cli import printing
 from harness.config.settings import is_own_loop
 from harness.evidence import tables
-from harness.run import status
+from harness.run import seeds, status
 from harness.run.folder import RunFolder, runs_under
 from harness.runtime import console
 from harness.runtime.errors import InputError
@@ -27,9 +27,19 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     statuses = [status.of(one) for one in runs_under(path)]
     if arguments.json:
+        groups = {run: group for group in seeds.groups(statuses) for run in group.runs}
+        for one in statuses:
+            group = groups.get(one["dir"])
+            one["seeds"] = group and {
+                "metric": group.metric,
+                "mean": group.mean,
+                "std": group.std,
+                "count": len(group.runs),
+            }
         printing.as_json(statuses)
     elif statuses:
         printing.table(tables.runs(statuses, [one["dir"] for one in statuses]))
+        printing.over_seeds(statuses)
     else:
         console.say(f"There are no runs under {path}. To start one: {console.command('train')}")
     return 0

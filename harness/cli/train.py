@@ -119,6 +119,7 @@ def _sweep(composer: compose.Composer, overrides: list[str]) -> int:
     folders = ["folder", *(found["dir"] for _, found in jobs)]
     console.say("")
     printing.table([["job" if not index else row[0], *row[1:], folders[index]] for index, row in enumerate(table)])
+    printing.over_seeds([found for _, found in jobs if found["dir"]])
     sys.stdout.flush()
     for name, (record, _) in zip(names, jobs, strict=True):
         if record.state in ("failed", "crashed"):

@@ -24,7 +24,8 @@ from harness.config.validate import resolve, unknown_key, validate
 from harness.runtime import console
 from harness.runtime.errors import InputError
 
-_PATH_KEYS = ("resume", "fork", "init_from", "name", "run.dir", "run.root", "data.root")
+_PATH_KEYS = ("resume", "fork", "init_from", "name", "run.dir", "run.root", "data.root", "data.path", "data.target")
+_OPEN_KEYS = ("eval.metrics.", "optimizer.groups.", "data.sampler.", "data.collate_fn.", "data.val_collate_fn.")
 
 
 def quote_paths(overrides: Sequence[str]) -> list[str]:
@@ -44,6 +45,9 @@ def quote_paths(overrides: Sequence[str]) -> list[str]:
             except OverrideParseException:
                 is_path = True
             line = override(key, value) if is_path else line
+        if key.startswith(_OPEN_KEYS):
+            # Any name may follow these keys. Hydra wants a + for that.
+            line = f"++{line}"
         quoted.append(line)
     return quoted
 

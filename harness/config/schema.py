@@ -54,6 +54,9 @@ class RunConfig(Section):
     root: str = setting(OPERATIONS)  # new runs go to <root>/<name>/
     dir: str | None = setting(OPERATIONS)  # use exactly this folder instead
     sweep: dict[str, Any] | None = setting(OPERATIONS)  # the values that a sweep gave this job
+    data_version: Literal[1, 2] = setting(
+        OPERATIONS
+    )  # of the rules for splitting and ordering data; a run keeps its own
 
 
 @dataclass
@@ -61,6 +64,9 @@ class TrainerConfig(Section):
     epochs: Count = setting(LENGTH)  # passes over the training data
     max_steps: Count | None = setting(LENGTH)  # updates in all; wins over epochs
     stop_at: Whole | None = setting(OPERATIONS)  # pause at this step
+    max_time: Positive | str | None = setting(OPERATIONS)  # pause before this much has passed
+    freeze: list[str] = setting()  # the layers that are not trained
+    train_only: list[str] = setting()  # the only ones that are
     clip_norm: Positive | None = setting()  # the largest gradient norm
     ema: PositiveFraction | None = setting()  # the decay of a moving average of the weights
     eval_modules: Literal["keep", "train"] = setting()  # what becomes of modules that arrive in eval mode
@@ -86,6 +92,8 @@ class EvalConfig(Section):
     monitor: str | None = setting(OPERATIONS)  # the metric that picks the best checkpoint
     mode: Mode | None = setting(OPERATIONS)  # where that metric is best
     test: bool = setting(OPERATIONS)  # evaluate on the test split too
+    patience: Count | None = setting(LENGTH)  # finish after this many evaluations without a new best
+    metrics: dict[str, Any] | None = setting(OPERATIONS)  # by name: the `_target_` and arguments of a metric object
 
 
 @dataclass
@@ -152,6 +160,12 @@ class ResNet50(Section):
 
 
 @dataclass
+class Torchvision(Section):
+    name: str = setting()  # one of torchvision's classifiers
+    weights: str | None = setting()  # DEFAULT, or another of its names for them; null is random
+
+
+@dataclass
 class Gan(Section):
     latent: Count = setting()  # the size of the generator's noise
     hidden: list[Count] = setting()  # the widths of both networks' hidden layers
@@ -167,6 +181,7 @@ class Data(Section):
     batch_size: Count = setting()  # of one update, over all ranks and micro-batches
     drop_last: bool = setting()  # leave out an epoch's short last batch
     val_fraction: Fraction = setting()  # the part of the training data that is held out for validation
+    sampler: Literal["shuffle", "balanced"] | dict[str, Any] = setting()  # or a sampler's `_target_`
     root: str = setting(OPERATIONS)  # the folder that holds the data
     workers: Whole = setting(OPERATIONS)  # loader processes
 
@@ -197,6 +212,32 @@ class Images(Data):
 
 
 @dataclass
+class ImageFolder(Data):
+    val_fraction: Fraction | None = setting()  # type: ignore[assignment]  # null is a tenth, unless there is a val/
+    size: Count = setting()  # the side of the square that the model gets
+    min_area: Annotated[float, Range(gt=0, le=1)] = setting()  # a training crop covers at least this part of its image
+    flip: bool = setting()  # mirror half of the training images
+    color_jitter: Fraction = setting()  # vary brightness, contrast and saturation by up to this much
+    rand_augment: Annotated[int, Range(ge=0, le=30)] = setting()  # RandAugment's magnitude
+    erase: Fraction = setting()  # the probability that a patch is erased
+    mixup: NonNegative = setting()  # its alpha
+    cutmix: NonNegative = setting()  # its alpha
+    mean: list[Number] = setting()  # subtracted from each channel
+    std: list[Positive] = setting()  # each channel is then divided by this
+
+
+@dataclass
+class Csv(Data):
+    path: str = setting()  # the file
+    target: str = setting()  # the column to predict
+    drop: list[str] = setting()  # columns to leave out
+    categorical: list[str] = setting()  # columns whose numbers are categories
+    test_fraction: Fraction = setting()  # the part of the rows that is held out for the test
+    encoding: str = setting(OPERATIONS)  # of the file's text
+    decimal: Literal[".", ","] | None = setting(OPERATIONS)  # null goes by the file's numbers
+
+
+@dataclass
 class OwnData(Data):
     train: dict[str, Any] = setting()  # a Dataset's `_target_` and arguments
     val: dict[str, Any] | None = setting()  # the same, for validation
@@ -206,7 +247,12 @@ class OwnData(Data):
 
 
 @dataclass
-class Sgd(Section):
+class Grouped(Section):
+    groups: dict[str, Any] | None = setting()  # by name: the layers to `match`, and their own settings
+
+
+@dataclass
+class Sgd(Grouped):
     lr: NonNegative = setting()  # the learning rate
     momentum: NonNegative = setting()  # the decay of the momentum buffer
     dampening: NonNegative = setting()  # the part of each gradient that the buffer leaves out
@@ -215,7 +261,7 @@ class Sgd(Section):
 
 
 @dataclass
-class Adam(Section):
+class Adam(Grouped):
     lr: NonNegative = setting()  # the learning rate
     betas: list[Fraction] = setting()  # the decays of the gradient's first and second moments
     eps: NonNegative = setting()  # added to the denominator
@@ -268,13 +314,36 @@ class OwnScheduler(Imported):
 
 # A built-in option names itself by `_kind_`. One without that key is the group's `custom`.
 GROUPS: dict[str, dict[str, type]] = {
-    "model": {"mlp": Mlp, "resnet20": NoOptions, "resnet50": ResNet50, "gan": Gan, "custom": Imported},
-    "data": {"synthetic": Synthetic, "ring": Ring, "cifar10": Images, "fashion_mnist": Images, "custom": OwnData},
-    "task": {"auto": NoOptions, "classify": Classify, "regress": NoOptions, "gan": NoOptions, "custom": Imported},
+    "model": {
+        "mlp": Mlp,
+        "resnet20": NoOptions,
+        "resnet50": ResNet50,
+        "torchvision": Torchvision,
+        "gan": Gan,
+        "custom": Imported,
+    },
+    "data": {
+        "synthetic": Synthetic,
+        "ring": Ring,
+        "cifar10": Images,
+        "fashion_mnist": Images,
+        "image_folder": ImageFolder,
+        "csv": Csv,
+        "custom": OwnData,
+    },
+    "task": {
+        "auto": NoOptions,
+        "classify": Classify,
+        "regress": NoOptions,
+        "causal_lm": NoOptions,
+        "gan": NoOptions,
+        "custom": Imported,
+    },
     "optimizer": {"sgd": Sgd, "adam": Adam, "adamw": Adam, "custom": Imported},
     "scheduler": {
         "constant": Constant,
         "cosine": Cosine,
+        "linear": Cosine,
         "multistep": MultiStep,
         "onecycle": OneCycle,
         "plateau": Plateau,

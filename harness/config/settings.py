@@ -48,6 +48,7 @@ def settings_of(config: schema.Config) -> Settings:
     """The config as a run remembers it."""
     settings = dataclasses.asdict(config)
     settings["resume"], settings["trainer"]["stop_at"], settings["run"]["dir"] = False, None, None
+    settings["trainer"]["max_time"] = None
     return settings
 
 
@@ -137,6 +138,18 @@ def override(key: str, value: Any) -> str:
     ):
         text = "'" + text.replace("'", "\\'") + "'"
     return f"{key}={text}"
+
+
+def seconds_in(duration: float | str) -> float | None:
+    """A number of seconds, or text such as 1h30m."""
+    match = re.fullmatch(
+        r"(?:([\d.]+)d)?(?:([\d.]+)h)?(?:([\d.]+)m)?(?:(^[\d.]+$|[\d.]+(?=s))s?)?", str(duration).replace(" ", "")
+    )
+    try:
+        parts = zip(match.groups("0") if match else (), (86400, 3600, 60, 1), strict=False)
+        return sum(float(count) * unit for count, unit in parts) or None
+    except ValueError:
+        return None
 
 
 def known_mode(monitor: str) -> str | None:

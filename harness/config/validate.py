@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from harness.config import schema, yaml_files
 from harness.config.schema import Config
-from harness.config.settings import DATA_ROOT, Settings, flatten, kind_of, options_of, show, with_defaults
+from harness.config.settings import DATA_ROOT, Settings, flatten, kind_of, options_of, seconds_in, show, with_defaults
 from harness.runtime.errors import InputError
 
 _WORDS = {"integer": "a whole number", "number": "a number", "boolean": "true or false", "string": "text"}
@@ -138,6 +138,8 @@ def _wanted(rules: dict[str, Any]) -> str:
     """A JSON schema, in words."""
     if "anyOf" in rules:
         return ", or ".join(map(_wanted, rules["anyOf"]))
+    if "const" in rules:
+        return show(rules["const"])
     if "enum" in rules:
         return f"one of {', '.join(map(show, rules['enum']))}"
     if "items" in rules:
@@ -176,6 +178,8 @@ def _check_together(config: Config) -> None:
     for key, value in {"run.root": config.run.root, "run.dir": config.run.dir}.items():
         if re.match(r"[A-Za-z][\w+.-]+://", value or ""):
             raise InputError(f"{key}={value} is a URL, and a run is written to a folder. Give a path.")
+    if config.trainer.max_time is not None and seconds_in(config.trainer.max_time) is None:
+        raise InputError(f"trainer.max_time must be seconds, or such as 1h30m, not {config.trainer.max_time}.")
     if config.fork and config.init_from:
         raise InputError("Choose one: fork= takes the whole state, init_from= the weights alone.")
     if config.init_skip and not config.init_from:

@@ -25,14 +25,13 @@ class BatchSource:
 
     cursor: Cursor
     batching: Batching
-    seed: int
+    order: Callable[[int], Order]  # of an epoch
     load: Load
-    computed_order: bool
 
     def rest_of_epoch(self) -> Iterator[Any]:
         cursor, batching = self.cursor, self.batching
         epoch, offset, left = cursor.epoch, cursor.offset, batching.count(cursor.offset)
-        batches = self.load(batching.order(self.seed, epoch, self.computed_order), batching.spans(offset), epoch)
+        batches = self.load(self.order(epoch), batching.spans(offset), epoch)
         for number, (span, batch) in enumerate(zip(batching.spans(offset), batches, strict=True), 1):
             cursor.drawn, cursor.ends_epoch = span.stop - span.start, number == left
             yield batch

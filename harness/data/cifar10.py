@@ -21,6 +21,7 @@ from harness.runtime.errors import InputError
 ARCHIVE = "cifar-10-python.tar.gz"
 MD5 = "c58f30108f718f92721af3b95e74349a"
 SIDE = 32
+CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
 
 _TRAIN = [f"data_batch_{number}" for number in range(1, 6)]
 _TEST = ["test_batch"]

@@ -17,6 +17,8 @@ MD5 = {
     "t10k-images-idx3-ubyte": "bef4ecab320f06d8554ea6380940ec79",
     "t10k-labels-idx1-ubyte": "bb300cfdad3c16e7a12a480ee83cd310",
 }
+SIDE = 28
+CLASSES = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
 _HOMES = (".", "fashion-mnist", "fashion_mnist", "fashion", "FashionMNIST/raw", "FashionMNIST", "raw")
 
 

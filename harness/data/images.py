@@ -23,6 +23,7 @@ class Labelled:
 class ImageSet:
     train: Labelled
     test: Labelled | None
+    classes: list[str] | None = None  # if the files name them
 
 
 class Images:
@@ -46,22 +47,29 @@ class Images:
     def __len__(self) -> int:
         return len(self._labels)
 
+    @property
+    def tensors(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._pixels, self._labels
+
     def batches(self, order: Order, spans: Iterable[slice], epoch: int | None) -> Iterator[list]:
-        indices = torch.from_numpy(order := np.asarray(order)).to(self._device)
-        moves = None
+        again, order = np.divmod(np.asarray(order), len(self))  # how often each has been drawn before
+        indices, moves = torch.from_numpy(order).to(self._device), None
         if epoch is not None and (self._options.crop or self._options.flip):
-            moves = torch.from_numpy(self._moves(epoch)[order]).to(self._device)
+            drawn = self._moves(len(self), "augmentation", epoch)[order]
+            if again.any():
+                drawn[again > 0] = self._moves(int((again > 0).sum()), "repeats", epoch)
+            moves = torch.from_numpy(drawn).to(self._device)
         for span in spans:
             pixels = self._pixels.index_select(0, indices[span])
             if moves is not None:
                 pixels = self._augment(pixels, moves[span])
             yield [self._finish(pixels), self._labels.index_select(0, indices[span])]
 
-    def _moves(self, epoch: int) -> np.ndarray:
+    def _moves(self, count: int, *labels: object) -> np.ndarray:
         """For each image: the top and left of its crop, and whether it is mirrored."""
-        draw = seeding.generator(self._seed, "augmentation", epoch)
-        corners = draw.randint(2 * self._options.crop + 1, size=(len(self), 2), dtype=np.int64)
-        mirrored = draw.randint(2, size=(len(self), 1), dtype=np.int64) * self._options.flip
+        draw = seeding.generator(self._seed, *labels)
+        corners = draw.randint(2 * self._options.crop + 1, size=(count, 2), dtype=np.int64)
+        mirrored = draw.randint(2, size=(count, 1), dtype=np.int64) * self._options.flip
         return np.hstack([corners, mirrored])
 
     def _augment(self, pixels: torch.Tensor, moves: torch.Tensor) -> torch.Tensor:

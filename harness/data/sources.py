@@ -10,14 +10,17 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from harness.data.order import Order
 from harness.runtime import capabilities, devices, seeding, signals, torch_private
-from harness.runtime.errors import InputError
+from harness.runtime.errors import HarnessError, InputError
 
 
 class SampleSource(Protocol):
     def __len__(self) -> int: ...
 
     def batches(self, order: Order, spans: Iterable[slice], epoch: int | None) -> Iterator[Any]:
-        """The batch of `order[span]` for each span. `epoch` is None when evaluating."""
+        """The batch of `order[span]` for each span. `epoch` is None when evaluating.
+
+        An index past the length stands for a further draw of the same sample.
+        """
 
 
 class TensorSource:
@@ -33,7 +36,7 @@ class TensorSource:
         return [tensor[index] for tensor in self.tensors]
 
     def batches(self, order: Order, spans: Iterable[slice], epoch: int | None) -> Iterator[Any]:
-        indices = torch.from_numpy(np.asarray(order)).to(self.tensors[0].device)
+        indices = torch.from_numpy(np.asarray(order) % len(self)).to(self.tensors[0].device)
         for span in spans:
             chosen = indices[span]
             batch = [tensor.index_select(0, chosen) for tensor in self.tensors]
@@ -51,10 +54,13 @@ class _Seeded(Dataset):
         seeder = seeding.Seeder(self._seed, "sample", epoch, others=self._generators)
         for index in indices:
             seeder.reseed(index)
-            yield self._dataset[index]
+            yield self._dataset[index % len(self._dataset)]
 
     def __getitem__(self, request: tuple[int | None, list[int]]) -> Any:
-        return self._collate(list(self.samples(*request)))
+        try:
+            return self._collate(list(self.samples(*request)))
+        except HarnessError as problem:  # raised in a worker, it would come back wrapped in a traceback
+            return problem
 
 
 class _Requests:
@@ -104,6 +110,7 @@ class DatasetSource:
             self._requests.pending = requests
             with signals.deferred():
                 batches = iter(self._loader)
+        batches = map(_raising, batches)
         return batches if self._device in (None, devices.CPU) else map(self._move, batches)
 
     def sample(self, index: int) -> Any:
@@ -136,6 +143,12 @@ def _one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
+
+
+def _raising(batch: Any) -> Any:
+    if isinstance(batch, HarnessError):
+        raise batch
+    return batch
 
 
 def _unchanged(batch: Any) -> Any:

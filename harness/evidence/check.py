@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from harness.checkpoint import store
+from harness.checkpoint import frozen, store
 from harness.checkpoint.manifest import Damaged, Manifest
 from harness.evidence import curves
 from harness.evidence.curves import Curves, Series
@@ -49,6 +49,8 @@ def check(folder: RunFolder) -> Findings:
             if (path := store.path_of(folder.checkpoints, step)).exists():  # a live run may have pruned it
                 found.problems.append(f"Checkpoint {path.name} is damaged: {problem}.")
     found.checkpoints = [one.step for one in intact]
+    for path in dict.fromkeys(path for one in intact for path in frozen.faults(folder.checkpoints, one)):
+        found.problems.append(f"{path} is damaged or missing. Nothing is lost yet, and a resume mends it.")
     newest = intact[-1] if intact else None
     if not (newest and newest.notes.recipe):
         folder.settings()  # refuses a config that cannot be read

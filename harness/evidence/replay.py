@@ -59,6 +59,8 @@ def replay(folder: RunFolder, intact: list[int], announce: bool) -> Replay:
         copy = scratch.new_run(Path(temporary, "run"), config)
         if before is not None:
             shutil.copytree(store.path_of(folder.checkpoints, before), store.path_of(copy.checkpoints, before))
+            for name in manifest.read(store.path_of(folder.checkpoints, before)).frozen:
+                shutil.copytree(folder.checkpoints / name, copy.checkpoints / name)
         scratch.train(config, copy)
         taken = manifest.read(store.path_of(copy.checkpoints, end)).notes.parent or {}
         if pinned and pinned.get("digest") not in (None, taken.get("digest")):

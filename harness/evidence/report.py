@@ -49,6 +49,7 @@ def _page(folders: Sequence[RunFolder], runs: Sequence[Drawn], svg: str) -> str:
         seams=[attempt["seam"] for run in runs for attempt in run.status["attempts"] if attempt["seam"]],
         summary=tables.runs([run.status for run in ranked], [run.label for run in ranked]),
         settings=settings,
+        seeds=tables.over_seeds([run.status for run in runs]),
         svg=Markup(svg[svg.index("<svg") :]),
         badges=_BADGES,
         attempts=tables.attempts,

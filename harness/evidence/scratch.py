@@ -24,7 +24,7 @@ def quiet(config: Config, stop_at: int | None, every_steps: int | None = None) -
     return dataclasses.replace(
         config,
         resume=False,
-        trainer=dataclasses.replace(config.trainer, stop_at=stop_at),
+        trainer=dataclasses.replace(config.trainer, stop_at=stop_at, max_time=None),
         checkpoint=CheckpointConfig(every_steps, None, keep_last=1, keep_every=None, keep_best=0),
         log=LogConfig(progress=False, tensorboard=False),
         recovery=dataclasses.replace(config.recovery, max_restarts=3, max_micro_batches=None, fallback_device=None),

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from harness.config import schema
 from harness.config.settings import ABSENT, Settings, class_of, flatten, show, with_defaults
+from harness.run import seeds
 from harness.run.status import Status
 from harness.runtime import console
 
@@ -39,6 +40,22 @@ def runs(statuses: Sequence[Status], names: Sequence[str]) -> Table:
         seams = Counter(one["seam"] for one in status["attempts"] if one["seam"])
         counted = ", ".join(f"{count} {verdict}" for verdict, count in seams.items())
         table.append([name, status["state"], progress(status), loss(status["loss"]), best(status), counted])
+    return table
+
+
+def over_seeds(statuses: Sequence[Status]) -> Table | None:
+    if not (groups := seeds.groups(statuses)):
+        return None
+    varied = [
+        key
+        for key in dict.fromkeys(key for one in groups for key in one.settings)
+        if len({show(one.settings.get(key, ABSENT)) for one in groups}) > 1
+    ]
+    table = [["over seeds", "metric", "mean", "std", "runs"]]
+    for one in groups:
+        words = [f"{key.removesuffix('._kind_')}={show(one.settings[key])}" for key in varied if key in one.settings]
+        label = " ".join(words) if len(words) <= 6 else os.path.commonpath(one.runs) + " " + console.some(words, 3)
+        table.append([label or "(all)", one.metric, loss(one.mean), loss(one.std), str(len(one.runs))])
     return table
 
 

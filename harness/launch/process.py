@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 
 from harness.run import provenance
 from harness.run.ending import Ending, ending_of, stopped_by
-from harness.runtime import console, devices, signals, torch_private
+from harness.runtime import clock, console, devices, signals, torch_private
 from harness.runtime.errors import HarnessError, RunError
 from harness.runtime.heartbeat import Heartbeat
 
@@ -50,7 +50,9 @@ def _context(fresh: bool = False) -> Any:
 
 
 def shared_heartbeat() -> Heartbeat:
-    return multiprocessing.sharedctypes.RawValue(Heartbeat)
+    heartbeat = multiprocessing.sharedctypes.RawValue(Heartbeat)
+    heartbeat.began = clock.command_began()
+    return heartbeat
 
 
 class Watchdog:

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from harness.checkpoint import manifest, store
+from harness.checkpoint import frozen, manifest, store
 from harness.config import schema
 from harness.config.schema import Config
 from harness.config.settings import differences, settings_of, with_defaults
@@ -23,7 +23,14 @@ from harness.runtime.heartbeat import Heartbeat
 from harness.runtime.ranks import Ranks
 from harness.training import fork_optimizer, trainer
 
-_RETENTION = ("checkpoint.keep_last", "checkpoint.keep_every", "checkpoint.keep_best", "eval.monitor", "eval.mode")
+_RETENTION = (
+    "run.data_version",
+    "checkpoint.keep_last",
+    "checkpoint.keep_every",
+    "checkpoint.keep_best",
+    "eval.monitor",
+    "eval.mode",
+)
 
 
 def with_forked_settings(config: Config, typed: Collection[str], in_child: bool) -> Config:
@@ -72,7 +79,8 @@ def _is_done(folder: RunFolder, config: Config) -> bool:
         return False
     last = folder.history()[-1]
     try:
-        store.verify(folder.checkpoints, last.end_step or 0, folder.vet())
+        if frozen.faults(folder.checkpoints, store.verify(folder.checkpoints, last.end_step or 0, folder.vet())):
+            return False
     except manifest.Damaged:
         return False
     console.say(f"Run {folder} on {last.device} is already finished, at step {last.end_step}.")

@@ -10,10 +10,26 @@ from harness.runtime.errors import InputError
 
 
 class BestTracker:
-    def __init__(self, monitor: str | None, mode: str | None, best: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self, monitor: str | None, mode: str | None, best: dict[str, Any] | None = None, since_best: int = 0
+    ) -> None:
         self._monitor = None if monitor is None else monitored(monitor)
         self._mode, self._spoken = mode, False
         self.best = best if best and self._monitor in (None, best["monitor"]) else None
+        self.since_best = since_best if self.best else 0  # evaluations
+        self.modes: dict[str, str] = {}  # of metrics that know where they are best
+
+    def _highest(self, key: str) -> bool:
+        return wants_highest(key, self._mode or self.modes.get(key.partition("/")[2]))
+
+    def _improves(self, evaluation: Mapping[str, float]) -> bool:
+        if (cost := self.cost(evaluation)) is None or (key := self._key(evaluation)) is None:
+            return False
+        so_far = self.cost({key: self.best["value"]}) if self.best and self.best["monitor"] == key else None
+        return so_far is None or cost < so_far
+
+    def since_best_after(self, evaluation: Mapping[str, float]) -> int:
+        return 0 if self._improves(evaluation) else self.since_best + (self._key(evaluation) is not None)
 
     def _key(self, evaluation: Mapping[str, float]) -> str | None:
         if self._monitor:
@@ -25,15 +41,13 @@ class BestTracker:
         """The monitored metric, turned so that lower is better."""
         if (key := self._key(evaluation)) is None or not math.isfinite(evaluation[key]):
             return None
-        return -evaluation[key] if wants_highest(key, self._mode) else evaluation[key]
+        return -evaluation[key] if self._highest(key) else evaluation[key]
 
     def see(self, step: int, evaluation: Mapping[str, float]) -> None:
         self._speak_of(evaluation)
-        if (cost := self.cost(evaluation)) is None or (key := self._key(evaluation)) is None:
-            return
-        so_far = self.cost({key: self.best["value"]}) if self.best and self.best["monitor"] == key else None
-        if so_far is None or cost < so_far:
-            mode = "max" if wants_highest(key, self._mode) else "min"
+        self.since_best = self.since_best_after(evaluation)
+        if self._improves(evaluation) and (key := self._key(evaluation)):
+            mode = "max" if self._highest(key) else "min"
             self.best = {"monitor": key, "mode": mode, "value": evaluation[key], "step": step}
 
     def _speak_of(self, evaluation: Mapping[str, float]) -> None:
@@ -45,7 +59,7 @@ class BestTracker:
             console.warn(
                 f"{self._monitor} is monitored, and the metrics are {console.some(evaluation)}. Check its name."
             )
-        elif key and not (self._mode or known_mode(key)):
+        elif key and not (self._mode or known_mode(key) or key.partition("/")[2] in self.modes):
             console.warn(f"The highest {key} counts as the best. If lower is better, set the mode (eval.mode) to min.")
 
 

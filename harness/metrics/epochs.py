@@ -63,7 +63,7 @@ class Epochs:
             return
         mean = totals["loss"] / totals["losses"] if totals["losses"] else ""
         line = dict(zip(_FIRST, (epoch, totals["step"], mean), strict=True))
-        line.update({_as_text(key): value for key, value in totals["scores"].items()})
+        line.update({console.as_cell(key): value for key, value in totals["scores"].items()})
         line["seconds"] = "" if math.isnan(totals["seconds"]) else round(totals["seconds"], 3)
         self._waiting.append(line)
 
@@ -135,12 +135,6 @@ def _drop_from(path: Path, epoch: int) -> None:
 
 def _no_totals() -> dict[str, Any]:
     return {"step": None, "loss": 0.0, "losses": 0, "seconds": 0.0, "scores": {}}
-
-
-def _as_text(name: str) -> str:
-    """Keep a spreadsheet from taking a name for a formula."""
-    name = console.plain(name).replace("\n", "\\n")
-    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
 
 
 def _encode(lines: Iterable[Iterable[object]]) -> str:

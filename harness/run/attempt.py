@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from harness import __version__
+from harness.checkpoint import frozen
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.notes import Notes
 from harness.config import yaml_files
@@ -179,6 +180,8 @@ class Attempt:
 
 def _look_over(folder: RunFolder, resumed: Manifest, before: Sequence[AttemptRecord], number: int) -> None:
     """Name the files that do not go with the checkpoint. None of them stops the resume."""
+    for path in frozen.repair(folder.checkpoints, resumed):
+        console.warn(f"{path} was damaged or missing, and is made anew from the files beside it.")
     if fault := recipe.fault_in_config(folder, resumed):
         if folder.config.is_file():
             folder.set_aside.mkdir(exist_ok=True)

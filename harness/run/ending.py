@@ -9,7 +9,7 @@ from harness.runtime.errors import HarnessError
 
 
 class Paused(BaseException):
-    """Leaves the loop at `trainer.stop_at`."""
+    """Leaves the loop for the setting that it names."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def ending_of(error: BaseException | None) -> Ending:
     if error is None:
         return FINISHED
     if isinstance(error, Paused):
-        return Ending("stopped", "trainer.stop_at", 0)
+        return Ending("stopped", str(error), 0)
     if isinstance(error, signals.Stopped):
         return stopped_by(error.number)
     if isinstance(error, KeyboardInterrupt):

@@ -49,9 +49,12 @@ class Batches:
         if not (loop := self.loop()):
             raise InputError(_ONCE)
         seed, modern = loop.run.options.seed, loop.run.notes.data_version > 1
+        batching = self._batching()
         # Anew for each epoch, so that workers see the dataset as it is now.
         samples = sources.of_dataset(self.dataset, seed, self.workers, self.collate, own_generators=modern)
-        return loop.steps(BatchSource(loop.run.cursor, self._batching(), seed, samples.batches, modern))
+        return loop.steps(
+            BatchSource(loop.run.cursor, batching, lambda epoch: batching.order(seed, epoch, modern), samples.batches)
+        )
 
 
 class EpochLoop:

@@ -78,7 +78,10 @@ class RunFolder:
         yaml_files.write(self.config, settings)
 
     def settings(self) -> Settings:
-        return yaml_files.read(self.config)
+        settings = yaml_files.read(self.config)
+        if isinstance(settings.get("run"), dict):
+            settings["run"].setdefault("data_version", 1)  # it was written before there was another
+        return settings
 
     def history(self) -> list[AttemptRecord]:
         return history.read(self.attempts)

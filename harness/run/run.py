@@ -78,13 +78,17 @@ class Run:
             recipe.require_same(options.folder, self.resumed, options.settings)
             self._stack = stack.pop_all()
         self.state = State(options.folder.checkpoints, self.resumed)
-        self.notes = dataclasses.replace(self.resumed.notes, scores={}) if self.resumed else Notes(data_version=2)
+        self.notes = (
+            dataclasses.replace(self.resumed.notes, scores={})
+            if self.resumed
+            else Notes(data_version=options.data_version)
+        )
         self.notes.recipe = recipe.of(options.settings)
         self.faults: list[str] = []  # of the restore, which break the seam
         self.origin = Position(**self.resumed.origin) if self.resumed else Position()
         at = self.resumed or self.origin
         self._step, self.cursor = at.step, Cursor(at.epoch, at.offset)
-        self.best = BestTracker(options.monitor, options.mode, self.notes.best)
+        self.best = BestTracker(options.monitor, options.mode, self.notes.best, self.notes.since_best)
         self.total: int | None = None
         self._values: dict[str, Any] = {}  # of the row that is being made
         self._loop_state = LoopState(self.state) if options.script else None
@@ -320,6 +324,11 @@ class Run:
             if wait:
                 self.flush()
 
+    @property
+    def save_seconds(self) -> float:
+        """The longest that a save has taken."""
+        return self._checkpointer.longest
+
     def flush(self) -> None:
         """Wait until the rows, and a checkpoint that is being written, are in their files."""
         self._on_rank0(self._checkpointer.wait)
@@ -329,7 +338,9 @@ class Run:
 
     def _capture(self) -> Snapshot:
         kinds, state, tensors, on_host = self.state.capture()
-        notes = dataclasses.replace(self.notes, best=self.best.best, buffers=self.state.late_buffers(state))
+        notes = dataclasses.replace(
+            self.notes, best=self.best.best, since_best=self.best.since_best, buffers=self.state.late_buffers(state)
+        )
         if self._attempt:
             self._attempt.bind(notes)
         where = self._step, self.cursor.epoch, self.cursor.offset, dataclasses.asdict(self.origin)
@@ -346,13 +357,13 @@ class Run:
         if self._attempt:
             self._attempt.wind_up()
 
-    def pause(self, signal: int = 0) -> None:
+    def pause(self, signal: int = 0, cause: str = "trainer.stop_at") -> None:
         """Save, and leave the loop by an exception, so that no code after it takes the model for finished."""
         if self._step != self.total:
             self._commit()
             how = f"Stopped by {signals.name_of(signal)}" if signal else "Paused"
             console.say(f"{how} at step {self._step}, and saved. To continue: {self.options.how_to_continue}")
-            raise signals.Stopped(signal) if signal else Paused
+            raise signals.Stopped(signal) if signal else Paused(cause)
 
     def finish(self) -> None:
         """Save the last step, and give the signals back. Leaving the with-block does so too."""

@@ -23,6 +23,14 @@ def plain(text: object) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
+def as_cell(text: str) -> str:
+    """Keep a spreadsheet from taking text for a formula."""
+    text = plain(text).replace("\n", "\\n")
+    return (
+        f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[-+][\d.]+", text) else text
+    )
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

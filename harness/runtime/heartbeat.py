@@ -17,6 +17,7 @@ class Heartbeat(ctypes.Structure):
         ("patience", ctypes.c_double),  # multiplies recovery.hang_seconds
         ("begun", ctypes.c_bool),  # from here on the attempt has work to lose
         ("stop", ctypes.c_int),  # the signal that the supervisor received
+        ("began", ctypes.c_double),  # when the command did, if a supervisor has said
         ("device", ctypes.c_char * 64),  # the one that an earlier attempt under this supervisor had
     )
     beats: int
@@ -24,6 +25,7 @@ class Heartbeat(ctypes.Structure):
     patience: float
     begun: bool
     stop: int
+    began: float
     device: bytes
 
     def beat(self) -> None:

@@ -9,14 +9,15 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from harness.checkpoint import optimizers
 from harness.config.schema import Config
 from harness.config.settings import kind_of, options_of
 from harness.models import mlp, resnet
 from harness.runtime import capabilities, console, devices, seeding
 from harness.runtime.errors import InputError
 from harness.runtime.seeding import Seeder
-from harness.training import dry_run, targets, tasks
-from harness.training.splits import Splits
+from harness.training import dry_run, fine_tuning, targets, tasks
+from harness.training.splits import Description, Splits
 from harness.training.step import StepOptions
 
 _OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
@@ -25,24 +26,27 @@ _METHODS = {"loss": ("model", "batch", "objective"), "evaluate": ("model", "batc
 
 def task_module(config: Config, task: tasks.Task, data: Splits) -> tasks.TaskModule:
     """A new model with its task, on the data's device."""
-    built = tasks.TaskModule(model(config.model, data, config.seed), task)
+    described = data.describe(sized=kind_of(config.model) != "custom")
+    built = tasks.TaskModule(model(config.model, described, data.root, config.seed, data.device), task)
+    fine_tuning.freeze(built.model, config.trainer.freeze, config.trainer.train_only)
     if config.trainer.eval_modules == "train":
         built.model.train()
     _place(built, data, StepOptions.of(config, data.device), config.trainer.channels_last)
     return built
 
 
-def model(settings: dict[str, Any], data: Splits, seed: int) -> nn.Module:
+def model(
+    settings: dict[str, Any], data: Description, root: str, seed: int, device: torch.device, pretrained: bool = True
+) -> nn.Module:
     """The same initial weights each time, and on every rank."""
     kind, options = kind_of(settings), options_of(settings)
     if kind == "custom":
-        Seeder(seed, "model", devices=devices.seeders([data.device])).reseed()  # it may build on the device
-        built = targets.build("model", options, data.root)
+        Seeder(seed, "model", devices=devices.seeders([device])).reseed()  # it may build on the device
+        built = targets.build("model", options, root)
         if not isinstance(built, nn.Module):
             raise InputError(f"model._target_ gave a {type(built).__name__}. It must give an nn.Module.")
         return built if built.training else built.train()  # as pretrained models come; frozen parts may stay
-    shape = data.pair()[0].shape[1:]
-    outputs = 0 if kind == "gan" else data.outputs()
+    shape, outputs = data.shape or [], data.outputs or 0
     Seeder(seed, "model").reseed()
     if kind == "gan":
         return mlp.Gan(math.prod(shape), **options)
@@ -50,6 +54,13 @@ def model(settings: dict[str, Any], data: Splits, seed: int) -> nn.Module:
         return mlp.mlp(math.prod(shape), outputs=outputs, **options)
     if len(shape) != 3:
         raise InputError(f"model={kind} needs images, and these samples are {list(shape)}. Add data=cifar10.")
+    if kind == "torchvision":
+        from harness.models.pretrained import classifier  # torchvision takes a while to import
+
+        if shape[0] != 3:
+            raise InputError(f"torchvision's models take three channels, and this data has {shape[0]}. Choose another.")
+        own_scaling = options["name"] in ("googlenet", "inception_v3")  # which only their weights turn on
+        return classifier(options["name"], options["weights"] if pretrained or own_scaling else None, outputs)
     if kind == "resnet20":
         return resnet.resnet20(shape[0], outputs)
     if (wanted := options["outputs"] or outputs) < outputs:
@@ -80,7 +91,9 @@ def task(settings: dict[str, Any], model_settings: dict[str, Any], data: Splits,
         return tasks.Gan()
     if kind_of(model_settings) == "gan":
         raise InputError(f"model=gan does not go with task={kind}. Use task=gan.")
-    real_targets = data.pair()[1].is_floating_point()
+    if kind == "causal_lm":
+        return tasks.CausalLm()
+    real_targets = not data.has_classes()
     if kind == "classify" and data.kind == "synthetic":
         raise InputError("data=synthetic has no classes. Use task=regress.")
     return tasks.Regress() if kind == "regress" or (kind == "auto" and real_targets) else tasks.Classify(**options)
@@ -124,17 +137,22 @@ def optimizer(settings: dict[str, Any], module: nn.Module, data: Splits, step: S
     trained: Any = list(module.parameters())  # frozen ones too, so that a fork can thaw them
     if not any(parameter.requires_grad for parameter in trained):
         raise InputError("The model has no parameter to train. Check requires_grad.")
-    if kind == "custom":
-        target = targets.locate("optimizer._target_", options["_target_"])
-        if callable(target) and next(iter(inspect.signature(target).parameters), "") == "model":
-            trained = module  # a function of the user's that makes its own parameter groups
-    else:
+    target = targets.locate("optimizer._target_", options["_target_"]) if kind == "custom" else _OPTIMIZERS[kind]
+    arguments = list(inspect.signature(target).parameters) if callable(target) else []
+    groups = None if "groups" in arguments else options.pop("groups", None)
+    if arguments[:1] == ["model"]:  # a function of the user's that makes its own parameter groups
+        if groups:
+            raise InputError(f"{options['_target_']} makes its own groups. Drop optimizer.groups.")
+        trained = module
+    elif kind != "custom":
         options["_target_"] = f"torch.optim.{_OPTIMIZERS[kind].__name__}"
         dense = not any(getattr(one, "sparse", False) is True for one in module.modules())
         real = all(parameter.is_floating_point() for parameter in trained)
         plain = not step.ipex and step.strategy != "fsdp" and not options.get("dampening")
         if dense and real and plain and capabilities.can_fuse(_OPTIMIZERS[kind], step.device, step.precision):
             options["fused"] = True
+    if groups:
+        trained = fine_tuning.groups(module, groups, [name for name in arguments[1:] if name not in optimizers.FLAGS])
     try:
         built = targets.build("optimizer", options, data.root, trained)
     except ValueError as problem:

@@ -10,8 +10,9 @@ from harness.runtime import console, devices
 from harness.runtime.errors import InputError
 from harness.runtime.heartbeat import Heartbeat
 from harness.runtime.ranks import Ranks
-from harness.training import build, preflight, splits
+from harness.training import build, datasets, preflight
 from harness.training.evaluation import Evaluator
+from harness.training.metric_objects import MetricObjects
 from harness.training.step import MicroBatching, StepOptions
 from harness.training.weights import load_for_evaluation, load_weights
 
@@ -24,12 +25,13 @@ def evaluate_checkpoint(config: Config, source: Path | CheckpointReader) -> dict
     entries = {"": "model", **({"_ema": "ema"} if found and found.kinds.get("ema") == "module" else {})}
     metrics: dict[str, float] = {}
     with devices.numerics(config.trainer.deterministic, config.trainer.threads):
-        data = splits.load(config.data, config.seed, device)
+        data = datasets.load(config, device, config.run.data_version)
         task = build.task(config.task, config.model, data, config.seed)
         if not hasattr(task, "evaluate"):
             raise InputError("The task has no evaluate method, so there is nothing to evaluate. Give it one.")
         task_module, options = build.task_module(config, task, data), StepOptions.of(config, device)
         sharing = MicroBatching(Ranks(), config.data["batch_size"], config.trainer.micro_batches)
+        objects = MetricObjects(config.eval.metrics or {}, data.root, device, Ranks())
         if found and "task" in found.kinds and hasattr(task, "load_state_dict"):
             task.load_state_dict(found.value("task"))
         if not (names := [name for name in data.named if name != "train"]):
@@ -42,7 +44,7 @@ def evaluate_checkpoint(config: Config, source: Path | CheckpointReader) -> dict
             else:  # a script's, whose model may have another name and other prefixes
                 given = source.value(entry) if suffix else foreign.of_checkpoint(source, weights_only=True).weights
                 load_weights(task_module.model, given, [])
-            evaluator = Evaluator({suffix: task_module}, data, config.eval, sharing, options, Heartbeat())
+            evaluator = Evaluator({suffix: task_module}, data, config.eval, sharing, options, Heartbeat(), objects)
             for name in names or ["train"]:
                 metrics |= evaluator.on(name)
     return metrics

@@ -1,6 +1,7 @@
 """Evaluating a model on a split, with each sample counted once and no trace left on training."""
 
 import contextlib
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,12 +12,14 @@ import torch
 from harness.config.schema import EvalConfig
 from harness.data.order import Batching, in_order
 from harness.metrics import keys
+from harness.metrics.best import BestTracker
 from harness.runtime import capabilities, devices
 from harness.runtime.errors import InputError
 from harness.runtime.heartbeat import Heartbeat
 from harness.runtime.seeding import Seeder
 from harness.training import dry_run
 from harness.training.eval_weights import EvalWeights
+from harness.training.metric_objects import MetricObjects
 from harness.training.schedules import Plan
 from harness.training.splits import Split, Splits
 from harness.training.step import MicroBatching, StepOptions
@@ -31,26 +34,41 @@ class Evaluator:
     sharing: MicroBatching
     options: StepOptions
     heartbeat: Heartbeat
+    objects: MetricObjects
     plan: Plan | None = None
     eval_weights: EvalWeights | None = None
 
     def is_due(self, step: int) -> bool:
         return self.plan is not None and (step == self.plan.total or self.plan.is_tick(step, self.settings.every_steps))
 
-    def evaluate(self, step: int) -> dict[str, float]:
-        """The test split is evaluated at the end, or throughout if there is no other."""
-        named, last = self.data.named, self.plan is None or step == self.plan.total
+    def evaluate(self, step: int, best: BestTracker) -> tuple[dict[str, float], bool]:
+        """The metrics, and whether this is the last step. The test comes then, or throughout if there is no other."""
+        named, patience = self.data.named, self.settings.patience
         metrics = self.validate() if "val" in named else {}
+        last = (
+            self.plan is None
+            or step == self.plan.total
+            or bool(patience and best.since_best_after(metrics) >= patience)
+        )
         if "test" in named and self.settings.test and (last or "val" not in named):
             metrics |= self.on("test")
-        return metrics
+        return metrics, last
+
+    def batch_count(self) -> int:
+        samples = sum(len(split) for name, split in self.data.named.items() if name != "train")
+        return len(self.models) * -(-samples // self.sharing.batch_size)
 
     def validate(self) -> dict[str, float]:
         return self.on("val")
 
     def require(self, watched: Mapping[str, str]) -> None:
         """Find out on one batch whether validation gives the metrics that settings name."""
-        metrics = self.on("val", most=self.sharing.batch_size) if watched else {}
+        name = next((name for name in ("val", "test") if name in self.data.named), None)
+        if self.objects and not name:
+            raise InputError("eval.metrics needs validation or test data. Add data.val_fraction=0.1.")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of classes that one batch lacks
+            metrics = self.on(name, most=self.sharing.batch_size) if name and (watched or self.objects) else {}
         for setting, key in watched.items():
             keys.require(setting, key, metrics)
 
@@ -67,7 +85,8 @@ class Evaluator:
         spans = Batching(len(split), self.sharing.batch_size).spans()
         found: dict[str, list[Any]] = defaultdict(list)
         ranks.broadcast(model.buffers())
-        with self.heartbeat.patient(), dry_run.traceless(model):
+        watching = self.objects.watching(model.model) if self.objects else contextlib.nullcontext()
+        with self.heartbeat.patient(), dry_run.traceless(model), watching:
             for number, batch in enumerate(self.sharing.load(split, in_order(len(split)), spans, None)):
                 seeder.reseed(number)
                 for inputs, weight, _ in batch:
@@ -75,13 +94,20 @@ class Evaluator:
                         values = model(inputs, evaluating=True)
                     for key, value in values.items() if weight else ():
                         found[key].append(value if isinstance(value, Padded) else _per_sample(key, value))
+                    if self.objects and weight:
+                        self.objects.take(model.task, inputs)
+                if self.objects:
+                    self.objects.update()
                 self.heartbeat.beat()
         mine = {key: _on_host(parts).double() for key, parts in found.items()}
         sums = ranks.gather({key: (float(values.numpy().sum()), len(values)) for key, values in mine.items()})
-        return {
+        means = {
             key: sum(one[key][0] for one in sums if key in one) / max(1, sum(one[key][1] for one in sums if key in one))
             for key in sums[0]
         }
+        if summarise := getattr(model.task, "summarise", None):
+            means |= {key: float(value) for key, value in summarise(means).items()}
+        return means | (self.objects.compute() if self.objects else {})
 
 
 def _on_host(parts: list[Any]) -> torch.Tensor:

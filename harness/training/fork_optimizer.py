@@ -85,7 +85,10 @@ def _settings_in(source: Foreign, config: Config, typed: Collection[str]) -> dic
         arguments = inspect.signature(targets.locate("optimizer._target_", config.optimizer["_target_"])).parameters
         keys, settings = [key for key in plain[0] if key in arguments], dict(config.optimizer)
     elif kind != "custom":
-        keys, settings = list(schema.GROUPS["optimizer"][kind].__annotations__), {"_kind_": kind}
+        keys, settings = (
+            list(schema.GROUPS["optimizer"][kind].__annotations__),
+            {"_kind_": kind, "groups": config.optimizer.get("groups")},
+        )
     elif "optimizer" in typed:
         return config.optimizer
     else:
@@ -95,10 +98,10 @@ def _settings_in(source: Foreign, config: Config, typed: Collection[str]) -> dic
         )
     for key in keys:
         values = list(dict.fromkeys(str(group.get(key)) for group in plain))
-        if len(values) > 1 and f"optimizer.{key}" not in typed and current != "custom":
+        if len(values) > 1 and f"optimizer.{key}" not in typed and current != "custom" and not settings["groups"]:
             raise InputError(
                 f"The parameter groups in {config.fork} differ in {key} ({', '.join(values)}), and a run has "
-                f"one. Choose it with optimizer.{key}=VALUE."
+                f"one. Choose it with optimizer.{key}=VALUE, or make the groups with optimizer.groups."
             )
     return {**settings, **{key: plain[0][key] for key in keys if key in plain[0]}}
 

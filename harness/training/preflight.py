@@ -84,6 +84,7 @@ def options(
         _threads(config.trainer.threads, folder, ranks),
         device=device,
         stop_at=config.trainer.stop_at,
+        data_version=config.run.data_version,
         numerics=numerics,
         sharded=config.strategy == "fsdp",
         ranks=ranks,
@@ -110,6 +111,8 @@ def check(config: Config, run: Run, plan: Plan, data: Splits) -> None:
         )
     if config.trainer.stop_at is not None and config.trainer.stop_at < run.step:
         raise InputError(f"trainer.stop_at={config.trainer.stop_at} is past: the run is at step {run.step}.")
+    if config.eval.patience and "val" not in data.named:
+        raise InputError("eval.patience needs validation data. Add data.val_fraction=0.1.")
     for setting, key in watched_metrics(config).items():
         if "val" not in data.named:
             raise InputError(f"{setting}={key} needs validation data. Add data.val_fraction=0.1.")

@@ -5,7 +5,7 @@ import functools
 import inspect
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,7 +54,12 @@ class Plan:
 class Schedules:
     """The schedulers of all the optimizers, made from `scheduler.*`."""
 
-    def __init__(self, settings: dict[str, Any], plan: Plan, root: str, device: torch.device) -> None:
+    def __init__(
+        self, settings: dict[str, Any], plan: Plan, root: str, device: torch.device, modes: Mapping[str, str]
+    ) -> None:
+        """`modes` are those of the metrics that know where they are best."""
+        if (key := plateau_monitor(settings)) and not settings["mode"]:
+            settings = {**settings, "mode": modes.get(key.partition("/")[2])}
         self._settings, self._plan, self._root = settings, plan, root
         self._schedulers: list[Any] = []
         self._by_epoch = kind_of(settings) == "custom" and settings["interval"] == "epoch"
@@ -131,6 +136,10 @@ def _build(settings: dict[str, Any], optimizer: Optimizer, plan: Plan, root: str
         if kind != "custom":
             return lr_scheduler.LambdaLR(optimizer, _factor(kind, options, plan))
         del options["interval"]
+        lengths = {"total_steps": plan.total, "steps_per_epoch": plan.batching.count()}
+        options = {
+            key: lengths.get(value, value) if isinstance(value, str) else value for key, value in options.items()
+        }
         built = targets.build("scheduler", options, root, optimizer)
     except ValueError as problem:
         raise InputError(f"The scheduler refuses its settings: {problem}. Correct scheduler.*.") from None
@@ -153,8 +162,9 @@ def _factor(kind: str, options: dict[str, Any], plan: Plan) -> Callable[[int], f
         if kind == "multistep":
             passed = plan.epoch_at(done) if options["interval"] == "epoch" else done
             return rising * options["gamma"] ** bisect.bisect_right(milestones, passed)
-        if kind == "cosine" and done > warmup:
-            height = (1 + math.cos(math.pi * (done - warmup) / (plan.total - warmup))) / 2
+        if kind in ("cosine", "linear") and done > warmup:
+            passed, span = done - warmup, plan.total - warmup
+            height = (1 + math.cos(math.pi * passed / span)) / 2 if kind == "cosine" else 1 - passed / span
             return options["min_factor"] + (1 - options["min_factor"]) * height
         return rising
 
@@ -168,4 +178,8 @@ def plateau_monitor(settings: dict[str, Any]) -> str | None:
 def depends_on_length(settings: dict[str, Any], step: int) -> bool:
     """Whether the learning rates up to `step` would have been different in a run of another length."""
     kind = kind_of(settings)
-    return kind == "onecycle" or (kind == "cosine" and step > settings["warmup_steps"])
+    return (
+        kind == "onecycle"
+        or "total_steps" in settings.values()
+        or (kind in ("cosine", "linear") and step > settings["warmup_steps"])
+    )

@@ -77,7 +77,10 @@ class StepOptions:
 
     @staticmethod
     def of(config: Config, device: torch.device) -> "StepOptions":
-        trainer, built_in = config.trainer, "custom" not in (kind_of(config.model), kind_of(config.task))
+        trainer, built_in = (
+            config.trainer,
+            not {"custom", "torchvision"} & {kind_of(config.model), kind_of(config.task)},
+        )
         top = config.precision, config.seed, config.strategy, config.ipex
         return StepOptions(device, *top, trainer.compile, trainer.clip_norm, trainer.ema, built_in)
 
@@ -91,6 +94,14 @@ class Objective:
         self.prefix = "train/" if self.name is None else f"train/{self.name}/"
         closure = inspect.signature(self.optimizer.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty  # L-BFGS
+
+    def learning_rates(self) -> dict[str, float]:
+        groups = self.optimizer.param_groups
+        found = {f"{self.prefix}lr": float(groups[0]["lr"])}
+        for number, group in enumerate(groups):
+            if number or "name" in group:
+                found[f"{self.prefix}{group.get('name', f'group{number}')}/lr"] = float(group["lr"])
+        return found
 
 
 class TrainStep:
@@ -135,10 +146,10 @@ class TrainStep:
     def _update(self, batch: MicroBatches) -> dict[str, Any]:
         logged: dict[str, Any] = {}
         for objective in self._objectives:
-            lr = float(objective.optimizer.param_groups[0]["lr"])
+            lrs = objective.learning_rates()
             for key, value in self._train(objective, batch).items():
                 logged[objective.prefix + key] = value
-            logged[f"{objective.prefix}lr"] = lr
+            logged.update(lrs)
         if self._scaler:
             self._scaler.update()
         if self._shares_buffers:

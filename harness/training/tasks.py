@@ -1,5 +1,6 @@
 """What to compute. A task gives losses and metrics, and the trainer does everything else."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -11,6 +12,7 @@ from harness.runtime import torch_private
 from harness.runtime.errors import InputError
 
 MEAN_OVER = "mean_over"
+_TARGETS = ("labels", "label", "target")
 _PADDING = -100  # the label that cross_entropy ignores
 
 
@@ -54,20 +56,82 @@ class Classify:
 
 class Regress:
     def loss(self, model: nn.Module, batch: Any, objective: str | None) -> dict[str, Tensor]:
-        return {"loss": F.mse_loss(*_aligned(_outputs(model, batch[0]), batch[1]))}
+        return {"loss": F.mse_loss(*_aligned(_outputs(model, batch), target_of(batch)))}
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        return {"loss": F.mse_loss(*_aligned(_outputs(model, batch[0]), batch[1]), reduction="none")}
+        return {"loss": F.mse_loss(*_aligned(_outputs(model, batch), target_of(batch)), reduction="none")}
+
+    def for_metrics(self, output: Any, batch: Any) -> tuple[Tensor, Tensor]:
+        outputs, targets = _aligned(logits_of(output), target_of(batch))
+        return outputs.squeeze(-1) if outputs.dim() > 1 else outputs, targets.squeeze(
+            -1
+        ) if outputs.dim() > 1 else targets
 
 
-def _outputs(model: nn.Module, inputs: Tensor) -> Tensor:
+class CausalLm:
+    """A batch is tokens, a pair of inputs and their next tokens, or transformers' dict with `input_ids`."""
+
+    def loss(self, model: nn.Module, batch: Any, objective: str | None) -> dict[str, Tensor]:
+        logits, labels = self.for_metrics(self._call(model, batch), batch)
+        count = (labels != _PADDING).sum()
+        total = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
+        return {"loss": total / count.clamp(min=1), MEAN_OVER: count}
+
+    def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Any]:
+        logits, labels = self.for_metrics(self._call(model, batch), batch)
+        losses = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
+        return {"loss": Padded(losses, labels.flatten() != _PADDING)}
+
+    def summarise(self, means: Mapping[str, float]) -> dict[str, float]:
+        return {"perplexity": math.exp(min(means["loss"], 700))}
+
+    def _call(self, model: nn.Module, batch: Any) -> Any:
+        if isinstance(batch, Mapping):
+            return model(**{key: value for key, value in batch.items() if key != "labels"})
+        return model((batch if isinstance(batch, Tensor) else batch[0]).long())
+
+    def for_metrics(self, output: Any, batch: Any) -> tuple[Tensor, Tensor]:
+        """The logits at each position, and the token that follows it."""
+        if isinstance(batch, list | tuple) and len(batch) > 1:
+            return logits_of(output), batch[1].long()
+        if isinstance(batch, Mapping):
+            tokens = batch.get("labels", batch["input_ids"])
+            if (real := batch.get("attention_mask")) is not None:  # nothing is predicted for padding, or from it
+                tokens = tokens.masked_fill((real == 0) | (F.pad(real, (1, -1)) == 0), _PADDING)
+        else:
+            tokens = batch if isinstance(batch, Tensor) else batch[0]
+        return logits_of(output), F.pad(tokens.long(), (-1, 1), value=_PADDING)
+
+
+def logits_of(output: Any) -> Any:
+    """transformers' models wrap theirs."""
+    return output if isinstance(output, Tensor) else getattr(output, "logits", output)
+
+
+def target_of(batch: Any) -> Tensor:
+    if not isinstance(batch, Mapping):
+        return batch[1]
+    if (key := next((key for key in _TARGETS if key in batch), None)) is None:
+        raise InputError(f"The batch has {', '.join(map(str, batch))}, and no target. Name that `labels`.")
+    return batch[key]
+
+
+def output_and_target(output: Any, batch: Any) -> tuple[Any, Any]:
+    """What a metric object is given, unless the task has a `for_metrics` of its own."""
+    return logits_of(output), target_of(batch)
+
+
+def _outputs(model: nn.Module, batch: Any) -> Tensor:
+    if isinstance(batch, Mapping):
+        return logits_of(model(**{key: value for key, value in batch.items() if key not in _TARGETS}))
+    inputs = batch[0]
     if inputs.dtype == torch.float64:  # what NumPy gives unless told otherwise
         inputs = inputs.to(next(model.parameters()).dtype)
-    return model(inputs)
+    return logits_of(model(inputs))
 
 
 def _logits_and_labels(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
-    logits, labels = _outputs(model, batch[0]), batch[1]
+    logits, labels = _outputs(model, batch), target_of(batch)
     probabilities = labels.is_floating_point() and labels.shape == logits.shape
     return logits, labels.float() if probabilities else labels.long()
 
@@ -129,7 +193,7 @@ class TaskModule(nn.Module):
 
     def _denominator(self, batch: Any, loss: Tensor) -> Tensor | None:
         if type(self.task) is Classify:
-            return None if batch[1].is_floating_point() else (batch[1] != _PADDING).sum()
+            return None if (labels := target_of(batch)).is_floating_point() else (labels != _PADDING).sum()
         return None if torch.compiler.is_compiling() else torch_private.cross_entropy_denominator(loss)
 
     def forward(self, batch: Any, objective: str | None = None, evaluating: bool = False) -> dict[str, Tensor]:

@@ -1,29 +1,31 @@
 """The trainer: objects from a config, in the order that makes a restore exact, and then the loop."""
 
+import dataclasses
 import functools
-import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from harness.checkpoint.reader import EVAL_WEIGHTS
 from harness.config.schema import Config
-from harness.config.settings import kind_of
+from harness.config.settings import kind_of, seconds_in
 from harness.data.batches import BatchSource
-from harness.data.order import Batching
 from harness.metrics.progress import metrics_text
 from harness.run.folder import RunFolder
 from harness.run.run import Run
-from harness.runtime import console, devices, ipex
+from harness.runtime import clock, console, devices, ipex
 from harness.runtime.heartbeat import FOREVER, Heartbeat
 from harness.runtime.ranks import Ranks
-from harness.training import build, dry_run, fork, preflight, splits, strategies
+from harness.training import build, datasets, dry_run, fork, preflight, samplers, strategies
 from harness.training.eval_weights import EvalWeights, has_modes
 from harness.training.evaluation import Evaluator
+from harness.training.metric_objects import MetricObjects
 from harness.training.schedules import Plan, Schedules
 from harness.training.step import MicroBatching, Objective, StepOptions, TrainStep
 from harness.training.tasks import TaskModule
+from harness.training.time_limit import TimeLimit
 
 AfterStep = Callable[["Trainer"], object]
 
@@ -48,16 +50,27 @@ class Trainer:
         run.begin(self.plan.total)
         if self.eval_weights:
             self.eval_weights.train()
-        for batch in itertools.islice(self.batches, self.plan.total - run.step):
+        for batch in self._batches_left():
             step = run.step + 1
             metrics = self.train_step(batch)
             self.schedules.step(step)
             if self.evaluator.is_due(step):
-                metrics |= self.evaluator.evaluate(step)
+                evaluation, last = self.evaluator.evaluate(step, run.best)
+                metrics, run.total = metrics | evaluation, step if last else run.total
             self.schedules.watch(step, metrics, self.evaluator.validate)
             run.end_step(**metrics)
             if after_step:
                 after_step(self)
+
+    def _batches_left(self) -> Iterator[Any]:
+        """Until the run is as long as planned, out of patience, or out of time."""
+        run, batches, patience = self.run, iter(self.batches), self.config.eval.patience or math.inf
+        while run.step < self.plan.total and run.best.since_best < patience:
+            if self._time_limit and self._time_limit.is_up(self.evaluator.batch_count(), run.save_seconds):
+                run.pause(cause="trainer.max_time")
+            yield next(batches)
+        if run.step < self.plan.total:
+            console.say(f"Stopping early: no new best in {console.count(run.best.since_best, 'evaluation')}.")
 
     def __init__(self, config: Config, run: Run, device: torch.device) -> None:
         self.config, self.run, self.device = config, run, device
@@ -65,19 +78,22 @@ class Trainer:
         self._parent = parent = None if run.resumed else fork.open_parent(config)
         console.say(f"Run {run.options.folder} on {device}, from step {parent.step if parent else run.step}")
         with heartbeat.patient(FOREVER):  # nothing tells a download from a hang
-            self.data = splits.load(config.data, config.seed, device, run.notes.data_version > 1)
+            self.data = datasets.load(config, device, run.notes.data_version)
             self.task = build.task(config.task, config.model, self.data, config.seed)
             self.task_module = self._model()
         build.name_oddities(self.task_module)
+        run.notes.description = dataclasses.asdict(self.data.describe(sized=kind_of(config.model) != "custom"))
 
-        batching = Batching(len(self.data.train), config.data["batch_size"], config.data["drop_last"])
+        batching, order = samplers.epochs(config.data, self.data, config.seed)
         if parent:
             run.start_from(parent.position(batching))
         self.plan = Plan.of(config.trainer.epochs, config.trainer.max_steps, batching, run.origin)
         preflight.check(config, run, self.plan, self.data)
         sharing = MicroBatching(self.ranks, batching.size, config.trainer.micro_batches)
         load = functools.partial(sharing.load, self.data.train)
-        self.batches = BatchSource(run.cursor, batching, config.seed, load, run.notes.data_version > 1)
+        self.batches = BatchSource(run.cursor, batching, order, load)
+        objects = MetricObjects(config.eval.metrics or {}, self.data.root, device, self.ranks)
+        run.best.modes = objects.modes()
 
         # Each object is built only once the one that it rests on is restored.
         self._track(model=self.task_module.model)
@@ -86,7 +102,7 @@ class Trainer:
             self._track(ema=self.ema.model.requires_grad_(False))
         if hasattr(self.task, "state_dict"):
             self._track(task=self.task)
-        self.schedules = Schedules(config.scheduler, self.plan, self.data.root, device)
+        self.schedules = Schedules(config.scheduler, self.plan, self.data.root, device, objects.modes())
         objectives = [self._objective(name, module) for name, module in self.task_module.objectives.items()]
         self.eval_weights = self._eval_weights(objectives)
         if kind_of(config.scheduler) == "plateau":
@@ -106,12 +122,14 @@ class Trainer:
         )
         models = {"": self.task_module, **({"_ema": self.ema} if self.ema else {})}
         self.evaluator = Evaluator(
-            models, self.data, config.eval, sharing, options, heartbeat, self.plan, self.eval_weights
+            models, self.data, config.eval, sharing, options, heartbeat, objects, self.plan, self.eval_weights
         )
 
         if dry_run.has_single_sample(batching, self.ranks.size, sharing.largest):
             dry_run.require_room_for_batch_norm(self.task_module, self.data.train, config.seed, device)
         self.evaluator.require(preflight.watched_metrics(config))
+        limit = seconds_in(config.trainer.max_time or 0)
+        self._time_limit = TimeLimit((heartbeat.began or clock.command_began()) + limit, self.ranks) if limit else None
 
     def _model(self) -> TaskModule:
         config = self.config

@@ -6,7 +6,7 @@ from harness.config.schema import Config
 from harness.runtime import devices
 from harness.runtime.heartbeat import Heartbeat
 from harness.runtime.ranks import Ranks
-from harness.training import build, preflight, splits
+from harness.training import build, datasets, preflight
 from harness.training.step import MicroBatching, Objective, StepOptions, TrainStep
 
 STEPS = 2  # the second has the optimizer's state beside the activations
@@ -18,7 +18,7 @@ def take_steps(config: Config, heartbeat: Heartbeat) -> None:
     config = preflight.with_precision(config, device)
     options, size = StepOptions.of(config, device), config.data["batch_size"]
     with heartbeat.patient(), devices.numerics(config.trainer.deterministic, config.trainer.threads):
-        data = splits.load(config.data, config.seed, device)
+        data = datasets.load(config, device, config.run.data_version)
         task = build.task(config.task, config.model, data, config.seed)
         trained = build.task_module(config, task, data)
         ema = build.task_module(config, task, data) if config.trainer.ema else None

@@ -1,6 +1,5 @@
 """Fitting weights from anywhere to a model."""
 
-import fnmatch
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,7 +10,7 @@ from harness.checkpoint import modules
 from harness.checkpoint.reader import EVAL_WEIGHTS, CheckpointReader
 from harness.checkpoint.state import State
 from harness.runtime import console, torch_private
-from harness.runtime.errors import InputError
+from harness.training import fine_tuning
 
 
 def load_weights(model: torch.nn.Module, weights: Mapping[str, Any], skip: list[str]) -> Callable[[str], str]:
@@ -26,13 +25,7 @@ def load_weights(model: torch.nn.Module, weights: Mapping[str, Any], skip: list[
     for keys in twins.values():
         if there := [key for key in keys if key in given]:
             given.update({key: given[there[0]] for key in keys if key not in given})
-    left_out: set[str] = set()
-    for layer in skip:
-        matched = [key for key in {**live, **given} if fnmatch.fnmatchcase(f"{key}.", f"{layer}.*")]
-        if not matched:
-            layers = dict.fromkeys(key.rpartition(".")[0] or key for key in live)
-            raise InputError(f"init_skip names {layer}, which is no layer. There are: {console.some(layers, 30)}.")
-        left_out.update(matched)
+    left_out = fine_tuning.matching("init_skip", skip, {**live, **given})
     if left_out:
         console.say(f"Left as initialised: {console.some(sorted(left_out & live.keys()))}.")
     # Files from before BatchNorm counted its batches lack that count.

@@ -131,3 +131,7 @@ def set_constant(name, value):
 def unseeded_steps():
     """Noise that no resumed run can repeat."""
     _before_update(lambda _, optimizer: optimizer.param_groups[0]["params"][0].data.add_(os.getpid() * 1e-9))
+
+
+def kill_once_at(step):
+    _before_update(lambda count, _: count == step and mine.first_time("kill") and mine.FAULTS["kill"]())

@@ -215,3 +215,30 @@ class Rebinding(Net):
     def forward(self, x):
         self.level = 0.9 * self.level + 0.1 * x.mean()
         return super().forward(x - self.level)
+
+
+class MedianError:
+    """No mean over batches gives this."""
+
+    higher_is_better = False
+
+    def reset(self):
+        self.errors = []
+
+    def update(self, output, target):
+        self.errors.append(F.cross_entropy(output, target, reduction="none"))
+
+    def compute(self):
+        return torch.cat(self.errors).median()
+
+
+def numbered(count):
+    return torch.utils.data.TensorDataset(torch.zeros(count, 3, 8, 8), torch.arange(count))
+
+
+class MeanLabel:
+    def loss(self, model, batch, objective):
+        return {"loss": model(batch[0]).square().mean()}
+
+    def evaluate(self, model, batch):
+        return {"label": batch[1] ** 2}

@@ -1,0 +1,2 @@
+# Predict each next token. Evaluated by loss and perplexity.
+_kind_: causal_lm

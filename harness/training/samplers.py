@@ -1,0 +1,62 @@
+"""From `data.sampler` to each epoch's order."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Subset, TensorDataset
+
+from harness.data import sampling
+from harness.data.order import Batching, Order
+from harness.runtime.errors import InputError
+from harness.runtime.seeding import Seeder
+from harness.training import targets
+from harness.training.splits import Splits
+
+_DATASET = ("data_source", "dataset")
+
+
+def epochs(settings: dict[str, Any], data: Splits, seed: int) -> tuple[Batching, Callable[[int], Order]]:
+    """How an epoch is cut into batches, and the order of any epoch."""
+    setting, count = settings["sampler"], len(data.train)
+    if isinstance(setting, str):
+        batching = Batching(count, settings["batch_size"], settings["drop_last"])
+        if setting == "shuffle":
+            return batching, lambda epoch: batching.order(seed, epoch, data.version > 1)
+        labels = data.labels()
+        return batching, lambda epoch: sampling.numbered(sampling.balanced(labels, seed, epoch), count)
+    sampler = _build(setting, data, seed)
+
+    def order(epoch: int) -> Order:
+        with sampling.seeded(sampler, seed, epoch):
+            drawn = np.array([*sampler])
+        if (
+            drawn.shape != (len(sampler),)
+            or drawn.dtype.kind not in "iu"
+            or not 0 <= drawn.min() <= drawn.max() < count
+        ):
+            raise InputError(
+                f"data.sampler must give len(sampler) = {len(sampler)} indices, each from 0 to {count - 1}."
+            )
+        return sampling.numbered(drawn, count)
+
+    return Batching(len(sampler), settings["batch_size"], settings["drop_last"]), order
+
+
+def _build(node: dict[str, Any], data: Splits, seed: int) -> Any:
+    """A sampler whose first argument is a dataset, or `labels`, is given that."""
+    if "_target_" not in node:
+        raise InputError("data.sampler has arguments, and names nothing. Add +data.sampler._target_=module.Name.")
+    first = next(iter(inspect.signature(targets.locate("data.sampler._target_", node["_target_"])).parameters), "")
+    given: list[Any] = []
+    if first == "labels" and first not in node:
+        given = [data.labels()]
+    elif first in _DATASET and first not in node:
+        source: Any = data.train.source
+        whole = getattr(source, "dataset", None) or TensorDataset(*source.tensors)
+        given = [whole if len(whole) == len(data.train) else Subset(whole, np.asarray(data.train.indices).tolist())]
+    Seeder(seed, "sampler's set-up").reseed()
+    if not hasattr(sampler := targets.build("data.sampler", node, data.root, *given), "__len__"):
+        raise InputError(f"{node['_target_']} has no __len__, which the length of an epoch is taken from. Give it one.")
+    return sampler
