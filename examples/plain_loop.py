@@ -3,29 +3,27 @@
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.tensorboard import SummaryWriter
 
+torch.manual_seed(0)
+points = torch.randn(4500, 2)
+labels = (points.norm(dim=1) > 1.2).long()
+loader = DataLoader(TensorDataset(points[:4000], labels[:4000]), batch_size=32, shuffle=True)
+model = nn.Sequential(nn.Linear(2, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 2))
+optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=5, gamma=0.5)
 
-def main():
-    torch.manual_seed(0)
-    points = torch.randn(4500, 2)
-    labels = (points.norm(dim=1) > 1.2).long()
-    train, val = TensorDataset(points[:4000], labels[:4000]), TensorDataset(points[4000:], labels[4000:])
-    model = nn.Sequential(nn.Linear(2, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 2))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, step_size=5, gamma=0.5)
+with SummaryWriter("runs/plain_loop") as writer:
     for epoch in range(20):
         model.train()
-        for inputs, targets in DataLoader(train, batch_size=32, shuffle=True):
+        for inputs, targets in loader:
             loss = nn.functional.cross_entropy(model(inputs), targets)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
+            writer.add_scalar("loss", loss.item())
         scheduler.step()
         model.eval()
         with torch.no_grad():
-            accuracy = sum((model(x).argmax(1) == y).sum() for x, y in DataLoader(val, batch_size=250)) / len(val)
+            accuracy = (model(points[4000:]).argmax(1) == labels[4000:]).float().mean()
         print(f"epoch {epoch}: accuracy {accuracy:.3f}")
-
-
-if __name__ == "__main__":
-    main()

@@ -43,7 +43,7 @@ def public_names():
             yield from (f"key {group}={kind} {group}.{key} {class_of(f'{group}.{key}')}" for key in keys)
     yield from (f"api {name}" for name in package.__all__)
     for name, member in vars(package.Run).items():
-        if name == "__init__" or f"`run.{name}" in (ROOT / "docs/own-code.md").read_text():  # the rest is the trainer's
+        if name == "__init__" or f"`run.{name}" in (ROOT / "docs/own-loop.md").read_text():  # the rest is the trainer's
             yield f"api Run.{name}"
             for one in list(inspect.signature(member).parameters.values())[1:] if callable(member) else ():
                 yield f"api Run.{name} {one.replace(annotation=one.empty)}"

@@ -17,10 +17,12 @@ from support import (
 )
 
 
-def test_the_own_loop_example_is_at_most_eight_lines_from_the_plain_one():
+def test_the_own_loop_example_is_at_most_six_lines_from_the_plain_one_and_the_readme_shows_them():
     plain, own = ((ROOT / "examples" / name).read_text().splitlines() for name in ("plain_loop.py", "own_loop.py"))
     changes = [one for one in difflib.SequenceMatcher(None, plain, own).get_opcodes() if one[0] != "equal"]
-    assert sum(max(len([*filter(None, plain[a:b])]), len([*filter(None, own[c:d])])) for _, a, b, c, d in changes) <= 8
+    assert sum(max(len([*filter(None, plain[a:b])]), len([*filter(None, own[c:d])])) for _, a, b, c, d in changes) <= 6
+    added = [line.strip() for _, _, _, c, d in changes for line in own[c:d]]
+    assert all(line in (ROOT / "README.md").read_text() for line in added)
     assert "epoch 19: accuracy 0.9" in harness(ROOT / "examples/plain_loop.py").text
 
 

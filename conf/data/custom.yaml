@@ -1,4 +1,4 @@
-# Any map-style Dataset. Add its arguments with +data.train.NAME=VALUE, and write paths as ${data.root}/x.
+# Any Dataset or stream. Add its arguments with +data.train.NAME=VALUE, and write paths as ${data.root}/x.
 train:
   _target_: ???
 val:
@@ -7,6 +7,7 @@ test:
   _target_: null
 collate_fn: null    # a function's dotted name
 val_collate_fn: null   # for validation and the test, if not the same; use it to keep mixup out of them
+shuffle_window: null   # for a stream: how many samples are shuffled together
 batch_size: 32      # of one update, over all ranks and micro-batches
 drop_last: false    # leave out an epoch's short last batch
 val_fraction: 0.0   # hold this part of the training data out for validation

@@ -21,7 +21,11 @@ from harness.runtime.ranks import Ranks
 FIRST_RETRY_SECONDS = 1.0
 LONGEST_RETRY_SECONDS = 60.0
 
-Snapshot = tuple[Manifest, dict[str, torch.Tensor]]
+
+class Snapshot(NamedTuple):
+    content: Manifest
+    tensors: dict[str, torch.Tensor]
+    began: float  # when the loop stopped for it
 
 
 class _Writing(NamedTuple):
@@ -78,10 +82,9 @@ class Checkpointer:
         cost = self._cost(evaluation) if evaluation else None
         return cost is not None and step in policy.best({**self._costs, step: cost}, self._rules.keep_best)
 
-    def save(self, capture: Callable[[], Snapshot], before_commit: Callable[[], object]) -> None:
+    def save(self, snapshot: Snapshot, before_commit: Callable[[], object]) -> None:
         """Start writing. The save before must be over."""
-        began = self._clock()
-        content, tensors = capture()
+        content, tensors, began = snapshot
         self.rank(content.step, content.notes.scores)
         self._costs = {step: self._costs[step] for step in policy.best(self._costs, self._rules.keep_best + 1)}
         costs = dict(self._costs)

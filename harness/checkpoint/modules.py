@@ -124,9 +124,14 @@ class Unsaved:
     Most are constants, such as masks, so only those that are no longer as they were at first are saved.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        self._owners = {plain(f"{name}.").lstrip("."): one for name, one in module.named_modules()}
-        self._first = torch_private.tree_map_only(torch.Tensor, lambda one: one.detach().clone(), self._values())
+    def __init__(self, module: nn.Module, first: dict[str, Any]) -> None:
+        self._owners, self._first = _owners(module), first
+
+    @staticmethod
+    def first_values(module: nn.Module) -> dict[str, Any]:
+        return torch_private.tree_map_only(
+            torch.Tensor, lambda one: one.detach().clone(), Unsaved(module, {})._values()
+        )
 
     def _values(self) -> dict[str, Any]:
         found = {}
@@ -149,6 +154,10 @@ class Unsaved:
                 setattr(owner, name, placed(value, live[key]))
             else:
                 owner.register_buffer(name, value, persistent=False)
+
+
+def _owners(module: nn.Module) -> dict[str, Any]:
+    return {plain(f"{name}.").lstrip("."): one for name, one in module.named_modules()}
 
 
 def _same(value: Any, first: Any) -> bool:

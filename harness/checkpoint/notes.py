@@ -20,6 +20,7 @@ class Notes:
     epoch: dict[str, Any] | None = None  # this epoch's totals so far, for epochs.csv
     data: dict[str, Any] = field(default_factory=dict)  # the data's fingerprint
     samples: dict[str, Any] = field(default_factory=dict)  # signatures of some of its samples
+    next_batches: list[Any] = field(default_factory=list)  # for each rank: a signature, and a stream's state
     data_version: int = 1  # 2: one validation split for all seeds, a computed order if huge, own generators seeded
     buffers: dict[str, list[str]] = field(default_factory=dict)  # of each module, those that appeared in training
 

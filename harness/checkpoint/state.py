@@ -1,6 +1,9 @@
 """The live objects of a run as one named tree: capturing it, and restoring it in place."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import dataclasses
+import re
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +31,9 @@ _KINDS: dict[str, Any] = {
 }
 UNSAVED = "unsaved"  # the kind of a module's further entry, which is there only while it has something to hold
 
+# In a notebook, a module that is half trained is tracked again. What it was at first must not change with that.
+_FIRST_SEEN: "weakref.WeakKeyDictionary[nn.Module, tuple[dict[str, Any], set[str]]]" = weakref.WeakKeyDictionary()
+
 
 def _unsaved(name: str) -> str:
     return f"_{name}_unsaved"
@@ -41,9 +47,11 @@ class Captured(NamedTuple):
 
 
 class State:
-    def __init__(self, checkpoints: Path | None = None, resumed: manifest.Manifest | None = None) -> None:
+    def __init__(
+        self, checkpoints: Path | None = None, resumed: manifest.Manifest | None = None, rank: int = 0
+    ) -> None:
         """`resumed` is the checkpoint to go on from."""
-        self._checkpoints, self._resumed = checkpoints, resumed
+        self._checkpoints, self._resumed = checkpoints, resumed and _as_for(rank, resumed)
         self.objects: dict[str, Any] = {}
         self.kinds: dict[str, str] = {}
         self._unsaved: dict[str, modules.Unsaved] = {}
@@ -59,8 +67,10 @@ class State:
                 raise InputError(f"{name} is tracked already. Give each object a name of its own.")
             self.objects[name], self.kinds[name] = modules.unwrapped(objects[name]), kinds[name]
             if kinds[name] == "module":
-                self._unsaved[name] = modules.Unsaved(self.objects[name])
-                self._first_keys[name] = set(self._value(name))
+                if (module := self.objects[name]) not in _FIRST_SEEN:
+                    _FIRST_SEEN[module] = modules.Unsaved.first_values(module), set(self._value(name))
+                self._unsaved[name] = modules.Unsaved(module, _FIRST_SEEN[module][0])
+                self._first_keys[name] = _FIRST_SEEN[module][1]
             if kinds[name] == "optimizer":
                 self.names_in(name)  # now, because IPEX replaces the parameters later
         return names
@@ -140,9 +150,28 @@ class State:
             for key, _ in owner.named_buffers(prefix, recurse=False, remove_duplicate=False)
         }
 
-    def capture(self) -> Captured:
-        values = {name: self._value(name) for name in self.objects}
-        values |= {_unsaved(name): changed for name, one in self._unsaved.items() if (changed := one.changed())}
+    def _values(self, names: Iterable[str]) -> dict[str, Any]:
+        values = {name: self._value(name) for name in names}
+        return values | {_unsaved(name): changed for name, one in self._unsaved.items() if (changed := one.changed())}
+
+    def of_this_rank(self) -> dict[str, Any]:
+        """The state that DDP and FSDP do not keep alike on all ranks, such as running totals, as it can be sent."""
+        values = self._values(name for name, kind in self.kinds.items() if kind not in ("module", "optimizer"))
+        whole = {
+            name: one for name, one in values.items() if not any(map(shards.is_sharded, torch_private.tree_leaves(one)))
+        }
+        return torch_private.tree_map_only(torch.Tensor, lambda one: one.detach().cpu(), whole)
+
+    def capture(self, of_ranks: Sequence[Mapping[str, Any]] = ()) -> Captured:
+        """What another rank has differently from the first gets an entry of its own."""
+        values = self._values(self.objects)
+        sharded = bool(of_ranks) and any(shards.is_sharded(one) for _, one in self.named_parameters())
+        for rank, theirs in enumerate(of_ranks):
+            for name in {**of_ranks[0], **theirs}:
+                if not rank:  # under FSDP every rank writes, and all must write the same
+                    values[name] = theirs[name] if sharded else values[name]
+                elif digest_of(theirs.get(name, {})) != digest_of(of_ranks[0].get(name, {})):
+                    values[f"_rank{rank}_{name}"] = theirs.get(name, {})
         tensors: dict[str, torch.Tensor] = {}
         state = {name: tree.split(value, name, tensors) for name, value in values.items()}
         kinds = {name: self.kinds.get(name, UNSAVED) for name in state}
@@ -235,3 +264,19 @@ def _kind(name: str, value: Any) -> str:
             "Keep it in a dict and track that, or give it state_dict and load_state_dict."
         )
     return kind
+
+
+def digest_of(value: Any) -> str:
+    tensors: dict[str, torch.Tensor] = {}
+    state = {"": tree.split(value, "", tensors)}
+    return manifest.digest(manifest.leaves(state, {name: tree.describe(one) for name, one in tensors.items()}))
+
+
+def _as_for(rank: int, saved: manifest.Manifest) -> manifest.Manifest:
+    """The checkpoint as one rank sees it."""
+    state = {name: entry for name, entry in saved.state.items() if not re.match(r"_rank\d+_", name)}
+    mine = f"_rank{rank}_"
+    state |= {name.removeprefix(mine): entry for name, entry in saved.state.items() if name.startswith(mine)}
+    kinds = {name: saved.kinds.get(name, UNSAVED) for name in state}
+    state = {name: entry for name, entry in state.items() if entry or kinds[name] != UNSAVED}
+    return dataclasses.replace(saved, state=state, kinds={name: kinds[name] for name in state})

@@ -106,6 +106,25 @@ def join(node: Any, fetch: Callable[[str], Any]) -> Any:
     return {key: join(item, fetch) for key, item in node.items()}
 
 
+def to_json(value: Any) -> Any:
+    """For a small value: its tensors are spelled out too."""
+    tensors: dict[str, torch.Tensor] = {}
+    node = split(value, "", tensors)
+    return {
+        "value": node,
+        "tensors": {name: {**outline(one), "hex": content_of(one).tobytes().hex()} for name, one in tensors.items()},
+    }
+
+
+def from_json(node: Any) -> Any:
+    def fetch(name: str) -> torch.Tensor:
+        one = node["tensors"][name]
+        content = torch.tensor(list(bytes.fromhex(one["hex"])), dtype=torch.uint8)
+        return content.view(getattr(torch, one["dtype"])).view(one["shape"])
+
+    return join(node["value"], fetch)
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

@@ -15,9 +15,10 @@ from harness.runtime.errors import HarnessError, InputError
 
 COMMANDS = {
     "train": "start or continue a run, or with -m a sweep",
+    "run": "supervise a script that uses harness.Run",
     "status": "show one run, or a table of the runs under a folder",
     "check": "verify a run's checkpoints, curve and seams",
-    "drill": "find out whether a configuration resumes exactly",
+    "drill": "find out whether a configuration, or a script, resumes exactly",
     "report": "draw curves and seams as .html or .png",
     "eval": "evaluate a checkpoint",
     "predict": "predict for images or a table with a run's model",
@@ -58,7 +59,8 @@ def _run(words: list[str]) -> int:
             f"harness {name}", description=command.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
         )
         command.add_arguments(parser)
-        return command.run(parser.parse_intermixed_args(words[1:]))
+        parse = getattr(command, "parse", argparse.ArgumentParser.parse_intermixed_args)
+        return command.run(parse(parser, words[1:]))
     except HarnessError as problem:
         console.error(str(problem))
         return problem.status

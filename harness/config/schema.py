@@ -243,6 +243,7 @@ class OwnData(Data):
     val: dict[str, Any] | None = setting()  # the same, for validation
     test: dict[str, Any] | None = setting()  # the same, for the test
     collate_fn: str | dict[str, Any] | None = setting()  # from samples to a batch: a dotted name, or a `_target_`
+    shuffle_window: Count | None = setting()  # of a stream: how many samples are shuffled together
     val_collate_fn: str | dict[str, Any] | None = setting()  # the same for validation and the test, if not that one
 
 

@@ -4,6 +4,7 @@ Whole numbers are hashed. Pixels and floats are not, since another CPU or JPEG l
 bits: they are projected on a fixed random direction, and compared within a twentieth of their spread.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -18,13 +19,22 @@ TOLERANCE = 0.05
 Signature = list[Any]
 
 
-def of(sample: Any) -> Signature:
-    return [_of_part(part) for part in torch_private.tree_leaves(sample)[:MOST_PARTS]]
+def of(sample: Any, text: bool = False) -> Signature:
+    """Text counts only if asked, since in a dataset of files it may well be a path, which changes when they move."""
+    if isinstance(sample, Mapping):  # WebDataset's __url__ is one too
+        sample = [value for key, value in sample.items() if key not in ("__url__", "__local_path__")]
+    parts = torch_private.tree_leaves(sample)
+    parts = parts[:: -(-len(parts) // MOST_PARTS) or 1]
+    return [_of_text(part) if text and isinstance(part, str | bytes) else _of_part(part) for part in parts]
+
+
+def _of_text(part: str | bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(part.encode(errors="replace") if isinstance(part, str) else part)
 
 
 def _of_part(part: Any) -> Any:
     if isinstance(part, torch.Tensor) and part.layout == torch.strided and not part.is_complex():
-        part = part.detach().flatten()[:MOST_VALUES].cpu()
+        part = part.detach().flatten()[:: -(-part.numel() // MOST_VALUES) or 1].cpu()
         part = (part.float() if part.is_floating_point() else part).numpy()
     if isinstance(part, int | float | np.generic | np.ndarray) and np.asarray(part).dtype.kind in "biuf":
         values = np.ravel(part)[:MOST_VALUES]
@@ -34,7 +44,7 @@ def _of_part(part: Any) -> Any:
         signs = 2 * seeding.generator(0, "signature").randint(2, size=len(values)) - 1
         spread = np.linalg.norm(values - values.mean()) if len(values) > 1 else 0.0
         return [float(values @ signs), TOLERANCE * float(spread) + 1e-4 * float(np.linalg.norm(values))]
-    return type(part).__name__  # text may well be a path, which changes when the data moves
+    return type(part).__name__
 
 
 def agree(first: Signature, second: Signature) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from harness.data.order import Order
 from harness.runtime import capabilities, devices, seeding, signals, torch_private
@@ -63,12 +63,12 @@ class _Seeded(Dataset):
             return problem
 
 
-class _Requests:
+class Requests:
     """A sampler whose content can be replaced while the workers live on."""
 
-    pending: Iterable[tuple[int | None, list[int]]] = ()
+    pending: Iterable[Any] = ()
 
-    def __iter__(self) -> Iterator[tuple[int | None, list[int]]]:
+    def __iter__(self) -> Iterator[Any]:
         return iter(self.pending)
 
 
@@ -84,7 +84,7 @@ class DatasetSource:
     ) -> None:
         self.dataset, self._device = dataset, device
         self._seeded = _Seeded(dataset, collate or default_collate, seed, own_generators)
-        self._requests = _Requests()
+        self._requests = Requests()
         self._loader: DataLoader | None = None
         if workers:
             self._loader = DataLoader(
@@ -92,7 +92,7 @@ class DatasetSource:
                 batch_size=None,
                 sampler=self._requests,
                 num_workers=workers,
-                collate_fn=_unchanged,
+                collate_fn=unchanged,
                 pin_memory=device is not None and capabilities.pins_memory(device),
                 worker_init_fn=_start_worker,
                 persistent_workers=True,
@@ -110,8 +110,7 @@ class DatasetSource:
             self._requests.pending = requests
             with signals.deferred():
                 batches = iter(self._loader)
-        batches = map(_raising, batches)
-        return batches if self._device in (None, devices.CPU) else map(self._move, batches)
+        return (moved(_raising(batch), self._device) for batch in batches)
 
     def sample(self, index: int) -> Any:
         with _one_thread(), seeding.preserved():
@@ -122,16 +121,17 @@ class DatasetSource:
         with _one_thread(), contextlib.nullcontext() if request[0] is None else seeding.preserved():
             return self._seeded[request]
 
-    def _move(self, batch: Any) -> Any:
-        assert self._device is not None
-        device, ahead = self._device, capabilities.pins_memory(self._device)
 
-        def move(value: Any) -> Any:
-            if isinstance(value, torch.Tensor):
-                return value.to(device, non_blocking=ahead)
-            return value.to(device) if hasattr(value, "to") else value
+def moved(batch: Any, device: torch.device | None) -> Any:
+    if device is None or device == devices.CPU:
+        return batch
 
-        return torch_private.tree_map(move, batch)
+    def move(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.to(device, non_blocking=capabilities.pins_memory(device))
+        return value.to(device) if hasattr(value, "to") else value
+
+    return torch_private.tree_map(move, batch)
 
 
 @contextlib.contextmanager
@@ -145,13 +145,25 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
+def apart(batches: Iterator[Any]) -> Iterator[Any]:
+    """Make each batch as a worker would: in one thread, and without touching this process's generators."""
+    try:
+        while True:
+            with _one_thread(), seeding.preserved():
+                if (batch := next(batches, batches)) is batches:
+                    return
+            yield batch
+    finally:
+        getattr(batches, "close", bool)()
+
+
 def _raising(batch: Any) -> Any:
     if isinstance(batch, HarnessError):
         raise batch
     return batch
 
 
-def _unchanged(batch: Any) -> Any:
+def unchanged(batch: Any) -> Any:
     return batch
 
 
@@ -167,12 +179,8 @@ def of_dataset(
     device: torch.device | None = None,
     own_generators: bool = True,
 ) -> SampleSource:
-    indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-    if isinstance(dataset, IterableDataset) or not indexed:
-        raise InputError(
-            f"A {type(dataset).__name__} cannot be read by index, so it cannot resume in mid-epoch. "
-            "Give a map-style Dataset, with __len__ and __getitem__."
-        )
+    if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+        raise InputError(f"A {type(dataset).__name__} is no data set. Give it __len__ and __getitem__, or __iter__.")
     if type(dataset) is TensorDataset and collate is None and not workers:
         return TensorSource(*dataset.tensors, device=device)
     return DatasetSource(dataset, seed, workers, collate, device, own_generators)

@@ -2,34 +2,27 @@
 
 import functools
 import json
-import pickle
-import random
 import tempfile
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-import xxhash
-
-from harness.checkpoint import tree
 from harness.checkpoint.manifest import LeafDigests, differing_leaves
 from harness.config.schema import Config
 from harness.data.sources import DatasetSource
 from harness.evidence import scratch
 from harness.evidence.compare import Comparison, Trace, compare
 from harness.metrics import keys
+from harness.run import witness
+from harness.run.control import Orders
 from harness.run.folder import RunFolder
-from harness.runtime import console, torch_private
+from harness.run.witness import Witness
+from harness.runtime import console
 from harness.runtime.errors import InputError
 from harness.training.trainer import Trainer
 
 STEPS = 40
-FEWEST_STEPS = 6
-SECONDS = 20.0
 
 
 @dataclass(frozen=True)
@@ -38,63 +31,84 @@ class Result:
     comparison: Comparison
     kills: list[int]
     cause: str | None = None
+    note: str | None = None
 
 
-@dataclass
-class _Witness:
-    """Notes the state after each step, and kills the process after some."""
-
-    folder: Path
-    kills: tuple[int, ...] = ()
-    limit: int | None = None  # pause after so many steps, or sooner if they are slow
-    began: float | None = None
-
-    def __call__(self, trainer: Trainer) -> None:
-        run = trainer.run
-        seen = {"state": run.state.leaves(), "loose": dict(_loose_values(trainer))}
-        path = self.folder / f"state-{run.step}.json"
-        first_time = not path.exists()
-        path.write_text(json.dumps(seen))
-        self.began, done = self.began or time.monotonic(), run.step - run.origin.step
-        if first_time and run.step in self.kills:
-            scratch.kill(run)
-        if self.limit and (done >= self.limit or (done >= FEWEST_STEPS and time.monotonic() - self.began > SECONDS)):
-            run.pause()
+Train = Callable[[Path, int | None, int | None, dict[str, Any]], None]  # a folder, stop_at, every_steps, a witness
 
 
-def drill(config: Config, announce: bool) -> Result:
+def of_config(config: Config, announce: bool) -> Result:
+    def train(path: Path, stop_at: int | None, every: int | None, watch: dict[str, Any]) -> None:
+        folder = RunFolder(path) if path.exists() else scratch.new_run(path, config)
+        after_step = functools.partial(_after_step, Witness(**watch))
+        # A fresh interpreter has another hash seed, as the one after a real restart would.
+        scratch.train(scratch.quiet(config, stop_at, every), folder, after_step, fresh=path.name == "again")
+
+    return _drill(train, config.trainer.stop_at, announce)
+
+
+def of_script(words: Sequence[str], announce: bool) -> Result:
+    def train(path: Path, stop_at: int | None, every: int | None, watch: dict[str, Any]) -> None:
+        scratch.run_script(words, Orders(str(path), stop_at, every, watch))
+
+    return _drill(train, None, announce)
+
+
+def _drill(attempt: Train, stop_at: int | None, announce: bool) -> Result:
     say = console.say if announce else lambda line: None
     with tempfile.TemporaryDirectory(prefix="harness-drill-") as temporary:
 
-        def train(name: str, stops: Sequence[int | None], every: int | None = None, **plan: Any) -> RunFolder:
-            folder = scratch.new_run(Path(temporary, name), config)
-            for stop_at in stops:
-                witness = _Witness(folder.path, **plan)
-                # A fresh interpreter has another hash seed, as the one after a real restart would.
-                scratch.train(scratch.quiet(config, stop_at, every), folder, witness, fresh=name == "again")
-            return folder
+        def train(name: str, stops: Sequence[int | None], every: int | None = None, **watch: Any) -> RunFolder:
+            for stop in stops:
+                attempt(Path(temporary, name), stop, every, watch)
+            return RunFolder(Path(temporary, name))
 
         say("Training straight through.")
-        straight = train("straight", [config.trainer.stop_at], limit=None if config.trainer.stop_at else STEPS)
-        first, last = straight.history()[0].start_step, straight.history()[-1].end_step or 0
+        straight = train("straight", [stop_at], limit=None if stop_at else STEPS)
+        if not (attempts := straight.history()):
+            raise InputError("The script took no step in a harness.Run, so there is nothing to drill.")
+        first, last = attempts[0].start_step, attempts[-1].end_step or 0
         if (count := last - first) < 3:
             raise InputError(f"A run of {console.count(count, 'step')} is too short to drill. Give it 3 or more.")
         say(f"Training the same {count} steps again, in a new process.")
         again = train("again", [last])
         if (comparison := compare(_trace(straight), _trace(again))).step is not None:
-            return Result("not repeatable", comparison, [], _why_not_repeatable(config))
+            return Result("not repeatable", comparison, [], _why_not_repeatable(straight))
         kills = sorted({first + count // 3 + 1, first + 2 * count // 3})
         pause = max(first + (5 * count) // 6, kills[-1] + 1)
         say(f"Training them once more: killed after steps {' and '.join(map(str, kills))}, paused at {pause}.")
-        killed = train("killed", sorted({pause, last}), max(2, count // 5), kills=tuple(kills))
-        if (comparison := compare(_trace(straight), _trace(killed))).step is not None:
-            return Result("not resumable", comparison, kills, _why_not_resumable(comparison, straight, killed))
-        return Result("resumable", comparison, kills)
+        killed = train("killed", sorted({pause, last}), max(2, count // 5), kills=kills)
+        comparison, forgotten = compare(_trace(straight), _trace(killed)), _forgotten(straight, again, killed)
+        if stateful := [name for name, is_stateful in forgotten.items() if is_stateful]:
+            cause = f"{console.some(stateful)} changes in training, and is not tracked. Add it to run.track."
+            return Result("not resumable", comparison, kills, cause)
+        plain = (
+            f"{console.some(forgotten)} starts anew at a resume. If it should not, keep it in a dict, and track that."
+        )
+        if comparison.step is not None:
+            return Result(
+                "not resumable",
+                comparison,
+                kills,
+                plain if forgotten else _why_not_resumable(comparison, straight, killed),
+            )
+        return Result("resumable", comparison, kills, note=plain if forgotten else None)
 
 
-def _noted(folder: RunFolder, step: int, part: str) -> LeafDigests:
-    path = folder.path / f"state-{step}.json"
+def _noted(folder: RunFolder, step: int, part: str, resumed: bool = False) -> LeafDigests:
+    path = witness.path_of(folder.path, step, resumed)
     return json.loads(path.read_text())[part] if path.exists() else {}
+
+
+def _forgotten(straight: RunFolder, again: RunFolder, killed: RunFolder) -> dict[str, bool]:
+    """A script's variables that are not, on resuming, as they were at that step; and whether each has a state of its own."""
+    found = {}
+    for attempt in killed.history()[1:]:
+        there, twice = (_noted(folder, attempt.start_step, "loose") for folder in (straight, again))
+        for name, text in _noted(killed, attempt.start_step, "loose", resumed=True).items():
+            if there.get(name) == twice.get(name) not in (text, None):
+                found[name] = text.startswith(witness.STATEFUL)
+    return found
 
 
 def _trace(folder: RunFolder) -> Trace:
@@ -103,13 +117,13 @@ def _trace(folder: RunFolder) -> Trace:
     return Trace(folder.metrics, {**Trace.of(folder).states, **noted})
 
 
-def _why_not_repeatable(config: Config) -> str:
-    if not config.trainer.deterministic:
+def _why_not_repeatable(folder: RunFolder) -> str:
+    if not folder.numerics()["trainer.deterministic"]:
         return "trainer.deterministic is false, which allows kernels whose results vary. Set it to true."
     return (
         "Something draws from a generator that the harness does not seed, such as np.random.default_rng() or "
         "random.Random(), or depends on the clock or on a set's order. Draw from the global generators of "
-        "torch, NumPy or random instead."
+        "torch, NumPy or random instead. In a script, seed what is drawn before its Run is entered."
     )
 
 
@@ -128,30 +142,9 @@ def _why_not_resumable(comparison: Comparison, straight: RunFolder, killed: RunF
     )
 
 
-def _loose_values(trainer: Trainer) -> Iterator[tuple[str, str]]:
-    """The plain attributes of the user's objects: where state that is not saved usually hides."""
-    owners: dict[str, Any] = {
-        f"model.{name}".rstrip("."): one for name, one in trainer.task_module.model.named_modules()
-    }
+def _after_step(watching: Witness, trainer: Trainer) -> None:
+    owners: dict[str, Any] = dict(trainer.task_module.model.named_modules(prefix="model"))
     owners.update(task=trainer.task, **trainer.run.state.of_kind("optimizer"))
-    if isinstance(source := trainer.data.train.source, DatasetSource):
+    if isinstance(source := getattr(trainer.data.train, "source", None), DatasetSource):
         owners["data.train"] = source.dataset
-    for owner, one in owners.items():
-        values = {**getattr(one, "__dict__", {})}
-        values.update(torch_private.unsaved_buffers(one) if isinstance(one, torch.nn.Module) else {})
-        for name, value in values.items():
-            if (text := _fingerprint(value)) is not None and name != torch_private.STEP_MARK:
-                yield f"{owner}.{name}", text
-
-
-def _fingerprint(value: Any) -> str | None:
-    if isinstance(value, torch.Generator):
-        value = value.get_state()
-    if isinstance(value, torch.Tensor):
-        small = value.numel() < 1 << 20 and value.layout == torch.strided and not value.is_complex()
-        return tree.describe(value.detach())["checksum"] if small else None
-    if isinstance(value, random.Random | np.random.RandomState | np.random.Generator):
-        return xxhash.xxh3_64_hexdigest(pickle.dumps(value))
-    if isinstance(value, list):
-        return f"{len(value)} items"
-    return repr(value) if isinstance(value, bool | int | float | str) else None
+    watching(trainer.run, dict(witness.attributes(owners)))

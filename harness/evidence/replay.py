@@ -1,18 +1,20 @@
 """`check --replay`: training straight across a seam, to see whether it left any trace."""
 
-import dataclasses
 import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness.checkpoint import manifest, store
+from harness.config.settings import is_own_loop
 from harness.config.validate import validate
 from harness.evidence import scratch
 from harness.evidence.compare import Comparison, Trace, compare
 from harness.launch.saved_runs import trainer_settings
-from harness.run import provenance
+from harness.run import provenance, recipe
+from harness.run.control import Orders
 from harness.run.folder import RunFolder
+from harness.run.history import AttemptRecord
 from harness.runtime import console
 from harness.runtime.errors import InputError
 
@@ -31,7 +33,7 @@ class Replay:
 
 
 def replay(folder: RunFolder, intact: list[int], announce: bool) -> Replay:
-    config, attempts = validate(trainer_settings(folder)), folder.history()
+    attempts = folder.history()
     seams = [one for one in attempts if one.seam and one.start_step < max(intact, default=0)]
     if not seams:
         raise InputError(
@@ -42,11 +44,36 @@ def replay(folder: RunFolder, intact: list[int], announce: bool) -> Replay:
     start, end = attempts[0].start_step if before is None else before, min(s for s in intact if s > seam)
     if announce:
         console.say(f"Training steps {start + 1} to {end} again, straight across the seam at step {seam}.")
-    threads = seams[-1].numerics.get("trainer.threads")
-    config = scratch.quiet(
-        dataclasses.replace(config, trainer=dataclasses.replace(config.trainer, threads=threads)), end
-    )
-    pinned = manifest.read(store.path_of(folder.checkpoints, end)).notes.parent if before is None else None
+    with tempfile.TemporaryDirectory(prefix="harness-replay-") as temporary:
+        (copy := RunFolder(Path(temporary, "run"))).path.mkdir()
+        copy.create(settings := recipe.settings_of(folder))
+        if before is not None:
+            source = store.path_of(folder.checkpoints, before)
+            for name in (source.name, *manifest.read(source).frozen):
+                shutil.copytree(folder.checkpoints / name, copy.checkpoints / name)
+        if is_own_loop(settings):
+            _run_script(folder, seams[-1], copy, end)
+        else:
+            _train(folder, seams[-1], copy, end, from_the_start=before is None)
+        comparison, numerics = compare(Trace.of(folder), Trace.of(copy)), copy.numerics()
+    involved = [one for one in attempts if one.start_step < end and (one.end_step or end) > start]
+    excuses = [change for one in involved for change in provenance.changes(one.numerics, numerics)]
+    excuses += ["trainer.deterministic is false"] * (not numerics["trainer.deterministic"])
+    return Replay(seam, start, end, comparison, list(dict.fromkeys(excuses)))
+
+
+def _run_script(folder: RunFolder, attempt: AttemptRecord, copy: RunFolder, end: int) -> None:
+    if not attempt.script or attempt.numerics.get("ranks", 1) > 1:
+        raise InputError(
+            f"{folder} was not made by a script in one process, which alone can be run again. Drop --replay."
+        )
+    scratch.run_script(attempt.script["words"], Orders(str(copy.path), end), attempt.script["cwd"])
+
+
+def _train(folder: RunFolder, attempt: AttemptRecord, copy: RunFolder, end: int, from_the_start: bool) -> None:
+    config = validate(trainer_settings(folder))
+    config.trainer.threads = attempt.numerics.get("trainer.threads")
+    pinned = manifest.read(store.path_of(folder.checkpoints, end)).notes.parent if from_the_start else None
     if pinned and config.fork and (parent := RunFolder(Path(config.fork).expanduser())).is_run():
         config.fork = str(store.path_of(parent.checkpoints, pinned["step"]))
     gone = InputError(
@@ -55,18 +82,7 @@ def replay(folder: RunFolder, intact: list[int], announce: bool) -> Replay:
     )
     if pinned and not Path(str(config.fork or config.init_from)).expanduser().exists():
         raise gone
-    with tempfile.TemporaryDirectory(prefix="harness-replay-") as temporary:
-        copy = scratch.new_run(Path(temporary, "run"), config)
-        if before is not None:
-            shutil.copytree(store.path_of(folder.checkpoints, before), store.path_of(copy.checkpoints, before))
-            for name in manifest.read(store.path_of(folder.checkpoints, before)).frozen:
-                shutil.copytree(folder.checkpoints / name, copy.checkpoints / name)
-        scratch.train(config, copy)
-        taken = manifest.read(store.path_of(copy.checkpoints, end)).notes.parent or {}
-        if pinned and pinned.get("digest") not in (None, taken.get("digest")):
-            raise gone
-        comparison, numerics = compare(Trace.of(folder), Trace.of(copy)), copy.history()[-1].numerics
-    involved = [one for one in attempts if one.start_step < end and (one.end_step or end) > start]
-    excuses = [change for one in involved for change in provenance.changes(one.numerics, numerics)]
-    excuses += ["trainer.deterministic is false"] * (not config.trainer.deterministic)
-    return Replay(seam, start, end, comparison, list(dict.fromkeys(excuses)))
+    scratch.train(scratch.quiet(config, end), copy)
+    taken = manifest.read(store.path_of(copy.checkpoints, end)).notes.parent or {}
+    if pinned and pinned.get("digest") not in (None, taken.get("digest")):
+        raise gone

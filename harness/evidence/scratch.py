@@ -3,17 +3,17 @@
 import dataclasses
 import functools
 import logging
-import os
-import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from harness.config.schema import CheckpointConfig, Config, LogConfig
 from harness.config.settings import settings_of
 from harness.launch import single
+from harness.launch.scripts import ScriptSupervisor
 from harness.launch.supervisor import Supervisor
+from harness.run.control import Orders
+from harness.run.ending import Ending
 from harness.run.folder import RunFolder
-from harness.run.run import Run
 from harness.runtime import console, signals
 from harness.runtime.errors import InputError, RunError
 from harness.training.trainer import Trainer
@@ -37,18 +37,21 @@ def new_run(path: Path, config: Config) -> RunFolder:
     return folder
 
 
-def kill(run: Run) -> None:
-    """Die as from `kill -9`, once the rows are written that a resume will repeat."""
-    run.flush()
-    os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
-
-
 def train(
     config: Config, folder: RunFolder, after_step: Callable[[Trainer], object] | None = None, fresh: bool = False
 ) -> None:
     work = functools.partial(single.attempt, folder, after_step=after_step, quiet=True)
     with console.showing(logging.ERROR):
         ending = Supervisor(config, folder, work, fresh=fresh).run()
+    _require_success(ending)
+
+
+def run_script(words: Sequence[str], orders: Orders, cwd: str | None = None) -> None:
+    with console.showing(logging.ERROR):
+        _require_success(ScriptSupervisor(words, 3, orders=orders, cwd=cwd).run())
+
+
+def _require_success(ending: Ending) -> None:
     if ending.status > 128:
         raise signals.Stopped(ending.status - 128)
     if ending.status:

@@ -16,6 +16,7 @@ from harness.config.settings import override
 from harness.evidence import scratch, throughput
 from harness.evidence.compare import Trace, compare
 from harness.launch import process, single
+from harness.run import witness
 from harness.run.folder import RunFolder
 from harness.runtime import capabilities, devices
 from harness.runtime.errors import RunError
@@ -127,7 +128,7 @@ def _train(jobs: Sequence[_Job], heartbeat: Heartbeat) -> None:
 
 def _kill(trainer: Trainer) -> None:
     if trainer.run.step == KILL_AFTER:
-        scratch.kill(trainer.run)
+        witness.kill(trainer.run)
 
 
 def _require_state_on_device(trainer: Trainer) -> None:

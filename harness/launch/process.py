@@ -12,7 +12,6 @@ import signal
 import sys
 import tempfile
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
@@ -20,10 +19,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from harness.run import provenance
-from harness.run.ending import Ending, ending_of, stopped_by
+from harness.run.ending import Ending, cause_of_exit, ending_of, stopped_by
 from harness.runtime import clock, console, devices, signals, torch_private
 from harness.runtime.errors import HarnessError, RunError
-from harness.runtime.heartbeat import Heartbeat
+from harness.runtime.heartbeat import Heartbeat, Watchdog
 
 if sys.platform == "win32":
     from harness.runtime import windows
@@ -53,22 +52,6 @@ def shared_heartbeat() -> Heartbeat:
     heartbeat = multiprocessing.sharedctypes.RawValue(Heartbeat)
     heartbeat.began = clock.command_began()
     return heartbeat
-
-
-class Watchdog:
-    """Measures how long an attempt has gone without a sign of life."""
-
-    def __init__(self, heartbeat: Heartbeat, limit: float | None) -> None:
-        self._heartbeat, self._limit = heartbeat, limit
-        self._beats, self._looked = -1, time.monotonic()
-        self.seconds = 0.0
-
-    def too_long(self) -> bool:
-        now, beats = time.monotonic(), self._heartbeat.beats
-        # Time in which the watcher did not run either, as after Ctrl-Z, is no silence.
-        self.seconds = self.seconds + min(now - self._looked, 1.0) if beats == self._beats else 0.0
-        self._beats, self._looked = beats, now
-        return self._limit is not None and self.seconds > self._limit * max(self._heartbeat.patience, 1.0)
 
 
 def reported(work: Callable[[], object], log: Path | None = None) -> Ending:
@@ -170,15 +153,7 @@ class Child:
             return ending
         if stop() and not heartbeat.begun:  # Ctrl-Break ends a process that is still starting
             return stopped_by(stop())
-        return Ending("crashed", _cause(process.exitcode or 0), 1)
-
-
-def _cause(code: int) -> str:
-    if code < 0:
-        return signals.name_of(-code)
-    if sys.platform == "win32" and code > 0xFFFF:
-        return windows.name_of_status(code)
-    return f"exit status {code}"
+        return Ending("crashed", cause_of_exit(process.exitcode or 0), 1)
 
 
 def _answer(function: Callable[[], object], sender: Connection) -> None:

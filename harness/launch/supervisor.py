@@ -5,12 +5,11 @@ import functools
 import re
 import signal
 import sys
-import time
 from collections.abc import Callable
 
 from harness.checkpoint import store
 from harness.config.schema import Config
-from harness.launch import process, remedies
+from harness.launch import process, remedies, restarts
 from harness.run import history
 from harness.run.ending import Ending, stopped_by
 from harness.run.folder import RunFolder
@@ -18,8 +17,6 @@ from harness.runtime import console, signals
 from harness.runtime.heartbeat import Heartbeat
 from harness.training import trial
 
-FIRST_PAUSE_SECONDS = 0.5
-LONGEST_PAUSE_SECONDS = 60.0
 LOSSES_BEFORE_FALLBACK = 2
 
 
@@ -71,7 +68,7 @@ class Supervisor:
                     if ending.state != "crashed":
                         return ending
                     self._tell(ending, self._child.stacks)
-                    if set(store.steps(self._folder.checkpoints)) - before - {self._first_step()}:
+                    if restarts.newest_step(self._folder) not in (-1, *before):
                         self._fruitless = self._losses = self._shortages = 0
                     else:
                         self._fruitless += 1
@@ -82,15 +79,8 @@ class Supervisor:
             console.say(f"Stopped. To continue from step {kept[-1]}: {how}" if kept else "Stopped before step 1.")
             return stopped_by(self._stop() or ending.status - 128 or signal.SIGINT)
 
-    def _first_step(self) -> int:
-        return next((attempt.start_step for attempt in self._folder.history()), 0)
-
     def _record(self, ending: Ending) -> None:
-        """Close the record of an attempt that could not."""
-        last = next(reversed(self._folder.history()), None)
-        if last and last.state is None and self._heartbeat.begun:
-            details = {"state": ending.state, "cause": ending.cause}
-            history.append(self._folder.attempts, history.event("end", last.number, self._heartbeat.step, **details))
+        restarts.record(self._folder, ending, self._heartbeat)
 
     def _tell(self, ending: Ending, stacks: str) -> None:
         if sys.stdout.isatty():
@@ -122,12 +112,7 @@ class Supervisor:
                 + ("\nTo go on elsewhere by itself, add recovery.fallback_device=cpu." if self._losses else "")
             )
             return False
-        pause = min(FIRST_PAUSE_SECONDS * 2 ** min(self._fruitless - 2, 20), LONGEST_PAUSE_SECONDS)
-        pause = pause if self._fruitless > 1 else 0.0
-        console.say(f"Restarting in {console.duration(pause)}." if pause else "Restarting.")
-        until = time.monotonic() + pause
-        while time.monotonic() < until and not self._stop():
-            time.sleep(process.POLL_SECONDS)
+        restarts.wait(self._fruitless, self._stop)
         return True
 
     def _give_up_on_memory(self) -> bool:

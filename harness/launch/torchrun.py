@@ -17,7 +17,7 @@ from harness.run.folder import RunFolder
 from harness.runtime import console, signals
 from harness.runtime import ranks as ranks_module
 from harness.runtime.errors import HarnessError, InputError
-from harness.runtime.heartbeat import Heartbeat
+from harness.runtime.heartbeat import Heartbeat, Watchdog
 from harness.training import trainer
 
 WEEK = 7 * 24 * 3600.0
@@ -64,7 +64,7 @@ def train(config: Config, typed: Collection[str], interpolated: Collection[str])
 
 
 def _watch(heartbeat: Heartbeat, seconds: float | None) -> None:
-    watchdog = process.Watchdog(heartbeat, seconds)
+    watchdog = Watchdog(heartbeat, seconds)
     while not watchdog.too_long():
         time.sleep(process.POLL_SECONDS)
     console.error(f"Rank {os.environ['RANK']} has hung: no progress for {console.duration(watchdog.seconds)}.")

@@ -16,15 +16,22 @@ def metrics_text(evaluation: Mapping[str, float]) -> str:
 
 
 class Progress:
-    def __init__(self, step: int, total: int | None) -> None:
+    def __init__(self, step: int, total: int | None, own_loop: bool = False) -> None:
         self.total = total
         self._began = self._said = time.monotonic()
         self._first: tuple[int, float] | None = None  # the first step is slow, and says little of the rest
-        self._bar = _start_bar(step, total) if sys.stdout.isatty() else None
+        self._bar: Any = None
+        if not own_loop and sys.stdout.isatty():
+            self._bar = _start_bar(step, total)
+        self._own_loop = own_loop
 
     def show(self, row: Row, speed: str, last: bool = False) -> None:
         now, step, first = time.monotonic(), row["step"], self._first is None
         self._first = first_step, first_time = self._first or (step, now)
+        if self._own_loop and _has_tqdm_bar():  # two bars would draw over each other
+            self.close()
+        elif self._own_loop and first and sys.stdout.isatty():
+            self._bar = _start_bar(step, self.total)
         parts = [f"epoch {row['epoch']}"]
         if key := keys.main_loss(row):
             parts.append(f"loss {row[key]:.4f}")
@@ -50,6 +57,10 @@ class Progress:
             with contextlib.suppress(OSError):
                 self._bar.stop()
             self._bar = None
+
+
+def _has_tqdm_bar() -> bool:
+    return bool((bars := sys.modules.get("tqdm.std")) and bars.tqdm._instances)  # tqdm has no public way to ask
 
 
 def _start_bar(step: int, total: int | None) -> Any:

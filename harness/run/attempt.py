@@ -63,7 +63,7 @@ class Attempt:
             device,
             Epochs(folder.epochs, at.epoch, notes.epoch, folder.metrics),
             dashboard.open_board(folder, options.settings, at.step) if options.log.tensorboard else None,
-            Progress(at.step, total) if options.log.progress else None,
+            Progress(at.step, total, options.script) if options.log.progress else None,
             self._compare,
             options.clock,
             notes.curve["digest"] if notes.curve and at.step > self._since else None,
@@ -72,6 +72,7 @@ class Attempt:
         details = {"device": str(device), "numerics": numerics, "changed": changed, "total_steps": total}
         details.update(tensorboard=options.log.tensorboard, hardware=devices.hardware(device), harness=__version__)
         details.update(python=platform.python_version(), run=self.run, **provenance.git())
+        details.update({"script": provenance.script()} if options.script else {})
         # The verdict so far is on record from the start, since this attempt may be killed too.
         self._append(history.event("start", self.number, at.step, **details), *self._seam_events())
         # Only now: with a greater length and no new attempt, a finished run would pass for finished at that.

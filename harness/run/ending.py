@@ -2,14 +2,23 @@
 
 import bdb
 import signal
+import sys
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from harness.runtime import faults, signals
+from harness.runtime import signals
 from harness.runtime.errors import HarnessError
 
+if TYPE_CHECKING:
+    from harness.runtime.faults import Fault
 
-class Paused(BaseException):
+
+class Paused(SystemExit):
     """Leaves the loop for the setting that it names."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(0)
+        self.cause = cause
 
 
 @dataclass(frozen=True)
@@ -17,7 +26,7 @@ class Ending:
     state: str  # finished, stopped, failed or crashed
     cause: str
     status: int  # the command's exit status
-    fault: faults.Fault | None = None
+    fault: "Fault | None" = None
 
 
 FINISHED = Ending("finished", "finished", 0)
@@ -31,7 +40,7 @@ def ending_of(error: BaseException | None) -> Ending:
     if error is None:
         return FINISHED
     if isinstance(error, Paused):
-        return Ending("stopped", str(error), 0)
+        return Ending("stopped", error.cause, 0)
     if isinstance(error, signals.Stopped):
         return stopped_by(error.number)
     if isinstance(error, KeyboardInterrupt):
@@ -41,6 +50,8 @@ def ending_of(error: BaseException | None) -> Ending:
     text = next(iter(str(error).strip().splitlines()), "")[:300]
     if isinstance(error, HarnessError):
         return Ending("failed", text, error.status)
+    from harness.runtime import faults  # torch, which `harness run` itself does without
+
     if fault := faults.fault_of(error):
         return Ending("crashed", f"{fault}: {text}", 1, fault)
     if isinstance(error, RuntimeError) and "DataLoader worker (pid" in text:
@@ -48,3 +59,13 @@ def ending_of(error: BaseException | None) -> Ending:
     if isinstance(error, RuntimeError) and "gloo/transport" in text:
         return Ending("crashed", "another rank was lost", 1)
     return Ending("failed", f"{type(error).__name__}: {text}".removesuffix(": "), 1)
+
+
+def cause_of_exit(code: int) -> str:
+    if code < 0:
+        return signals.name_of(-code)
+    if sys.platform == "win32" and code > 0xFFFF:
+        from harness.runtime import windows
+
+        return windows.name_of_status(code)
+    return f"exit status {code}"

@@ -2,59 +2,22 @@
 
 import weakref
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from harness.config.settings import compare_flat
-from harness.data import sources
 from harness.data.batches import BatchSource
-from harness.data.order import Batching, Position
 from harness.metrics import keys
 from harness.run import script
 from harness.run.loop_state import LoopState
+from harness.run.script_batches import Batches
 from harness.runtime import console
 from harness.runtime.errors import InputError
+from harness.runtime.heartbeat import SLOW
 from harness.runtime.seeding import Seeder
 
 if TYPE_CHECKING:
     from harness.run.run import Run
 
 _ONCE = "Go through run.batches once in each of run.epochs. To validate, use a DataLoader."
-
-
-@dataclass
-class Batches:
-    loop: Callable[[], "EpochLoop | None"]
-    dataset: Any
-    batch_size: int
-    shuffle: bool
-    drop_last: bool
-    workers: int
-    collate: Callable[[list[Any]], Any] | None
-
-    def __post_init__(self) -> None:
-        if self.batch_size < 1:
-            raise InputError(f"batch_size must be a whole number from 1, not {self.batch_size}.")
-        sources.of_dataset(self.dataset, 0)
-        len(self)
-
-    def _batching(self) -> Batching:
-        return Batching(len(self.dataset), self.batch_size, self.drop_last, self.shuffle)
-
-    def __len__(self) -> int:
-        """That of a whole epoch."""
-        return self._batching().count()
-
-    def __iter__(self) -> Iterator[Any]:
-        if not (loop := self.loop()):
-            raise InputError(_ONCE)
-        seed, modern = loop.run.options.seed, loop.run.notes.data_version > 1
-        batching = self._batching()
-        # Anew for each epoch, so that workers see the dataset as it is now.
-        samples = sources.of_dataset(self.dataset, seed, self.workers, self.collate, own_generators=modern)
-        return loop.steps(
-            BatchSource(loop.run.cursor, batching, lambda epoch: batching.order(seed, epoch, modern), samples.batches)
-        )
 
 
 class EpochLoop:
@@ -125,13 +88,13 @@ class EpochLoop:
         self._values.update(script.named(values, self._in_step))
         self._logged = True
 
-    def steps(self, source: BatchSource) -> Iterator[Any]:
-        iterator = self._steps(source)
+    def steps(self, source: BatchSource, batches: Batches) -> Iterator[Any]:
+        iterator = self._steps(source, batches)
         self._iterator = weakref.ref(iterator)
         return iterator
 
-    def _steps(self, source: BatchSource) -> Generator[Any, None, None]:
-        self._begin_epoch(source.batching)
+    def _steps(self, source: BatchSource, batches: Batches) -> Generator[Any, None, None]:
+        self._begin_epoch(batches)
         cursor = self.run.cursor
         for batch in source.rest_of_epoch():
             if (lr := self._loop_state.lr()) is not None:
@@ -142,39 +105,35 @@ class EpochLoop:
             except GeneratorExit:  # a break. If the step got as far as an update or a log, it took place
                 self.holds_step = self._logged or bool(self._loop_state.stepping)
                 if not self.holds_step:
-                    cursor.drawn, cursor.ends_epoch = 0, False
+                    cursor.put_back()
                     self._values.pop(keys.LR, None)
                 raise
             finally:
                 self._in_step = False
             if cursor.ends_epoch:
                 self.holds_step = True
+                self.run.options.heartbeat.patience = SLOW  # validation follows
             else:
                 self._end_step()
 
-    def _begin_epoch(self, batching: Batching) -> None:
+    def _begin_epoch(self, batches: Batches) -> None:
         run, first = self.run, self._batched is None
         if self._batched == run.epoch or run.epoch >= self._count:
             raise InputError(_ONCE)
-        run.notes.data = run.notes.data or vars(batching)
-        if changed := compare_flat(run.notes.data, vars(batching)):
-            raise InputError(
-                f"The batches of {run.options.folder} have changed: {'; '.join(map(str, changed))}. "
-                "They must be the same throughout a run. Put them back, or start another run."
-            )
         self._batched = run.epoch
-        if first:
-            run.expect(batching.steps_by(self._count, Position(run.step, run.epoch, run.cursor.offset)))
+        if first and (left := batches.steps_left(run.cursor.offset)) is not None:
+            run.expect(run.step + left + (self._count - run.epoch - 1) * len(batches))
         if first and run.resumed and (run.cursor.offset or run.notes.epoch_begun):
             self._undo_start_of_epoch()
-        elif self._values and run.step > run.origin.step:
+        elif run.step > run.origin.step and run.options.ranks.on_rank0(lambda: bool(self._values)):
             self._log_start_of_epoch()
+        run.options.heartbeat.patience = 0
         run.begin()
 
     def _undo_start_of_epoch(self) -> None:
         """The code above the batches has now run twice in this epoch, and must count once."""
         self._values.clear()
-        if self.run.state.verify():
+        if any(self.run.options.ranks.gather(self.run.state.verify())):
             self.run.state.restore_all(self.run.state.objects)
         if self.run.cursor.offset and self._loop_state.accumulating:
             console.warn(
@@ -185,6 +144,7 @@ class EpochLoop:
     def _log_start_of_epoch(self) -> None:
         run = self.run
         run.amend(self._take_values())
-        if run.options.checkpoint.keep_best and run.best.best and run.best.best["step"] == run.step:
+        is_best = run.options.checkpoint.keep_best and run.best.best and run.best.best["step"] == run.step
+        if run.options.ranks.on_rank0(lambda: is_best):
             run.notes.epoch_begun = True
             run.save()

@@ -35,6 +35,7 @@ class AttemptRecord:
     device: str
     numerics: dict[str, Any]
     run: str | None = None  # the id that its checkpoints have
+    script: dict[str, Any] | None = None  # the `words` after `python` that started it, and its `cwd`
     total_steps: int | None = None
     tensorboard: bool = False
     changed: list[str] = field(default_factory=list)  # numerics, against the attempt before
@@ -125,7 +126,8 @@ def _fold(one: dict[str, Any], attempts: dict[int, dict[str, Any]]) -> None:
     datetime.datetime.fromisoformat(time)
     if one["event"] == "start":
         kept = {key: one[key] for key in ("device", "numerics", "total_steps", "tensorboard", "changed")}
-        attempts[number] = {"number": number, "start_step": step, "started": time, "run": one.get("run"), **kept}
+        attempts[number] = {"number": number, "start_step": step, "started": time, **kept}
+        attempts[number].update(run=one.get("run"), script=one.get("script"))
         return
     # A full disk may have cost the start. What followed still counts.
     attempts.setdefault(number, {"number": number, "start_step": step, "started": time, "device": "?", "numerics": {}})

@@ -9,6 +9,7 @@ import torch
 
 from harness.config.schema import CheckpointConfig, LogConfig
 from harness.config.settings import Settings
+from harness.run.ending import Ending
 from harness.run.folder import RunFolder
 from harness.runtime.heartbeat import Heartbeat
 from harness.runtime.ranks import Ranks
@@ -31,7 +32,11 @@ class RunOptions:
     stop_at: int | None = None
     data_version: int = 2  # of a new run
     numerics: dict[str, Any] = field(default_factory=dict)  # those that only the caller knows
-    sharded: bool = False
     ranks: Ranks = field(default_factory=Ranks)
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
     clock: Callable[[], float] = time.monotonic
+
+    # For a script that `harness run`, `drill` or `check --replay` has started.
+    on_end: Callable[[Ending], object] = lambda ending: None
+    witness: Callable[..., object] | None = None
+    scratch: bool = False

@@ -16,8 +16,9 @@ import torch
 import xxhash
 
 from harness.config.settings import compare_flat
-from harness.runtime import devices
+from harness.runtime import devices, signals
 
+_STARTED_IN = os.getcwd()
 _PACKAGE = Path(__file__).parents[1]
 
 
@@ -52,17 +53,35 @@ def own_source() -> str:
     return _hash(str(path) for path in _PACKAGE.rglob("*.py"))
 
 
+@functools.cache
+def _installed() -> tuple[str, ...]:
+    folders = [*site.getsitepackages(), site.getusersitepackages(), str(_PACKAGE)]
+    folders += [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "scripts")]
+    return tuple(folder + os.sep for folder in folders)
+
+
+def is_users(path: str) -> bool:
+    """Whether a file is of code that is not installed."""
+    return not path.startswith(_installed()) and os.path.isfile(path)
+
+
 def _users_modules() -> dict[str, set[str]]:
-    """The files of the imported code that is not installed, by top-level name."""
-    installed = [*site.getsitepackages(), site.getusersitepackages(), str(_PACKAGE)]
-    installed += [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "scripts")]
-    skipped = tuple(folder + os.sep for folder in installed)
+    """The files of the user's code that is imported, by top-level name."""
     found = defaultdict(set)
     for name, module in list(sys.modules.items()):
         path = vars(module).get("__file__") if type(module) is type(sys) else None
-        if isinstance(path, str) and not path.startswith(skipped) and os.path.isfile(path):
+        if isinstance(path, str) and is_users(path):
             found[name.partition(".")[0]].add(path)
     return found
+
+
+def script() -> dict[str, Any] | None:
+    """How this process was started, if it can be started so again."""
+    main = sys.modules["__main__"]
+    if not getattr(main, "__file__", None) or signals.in_notebook():
+        return None
+    name = main.__spec__ and main.__spec__.name.removesuffix(".__main__")
+    return {"words": [*(["-m", name] if name else sys.argv[:1]), *sys.argv[1:]], "cwd": _STARTED_IN}
 
 
 def _hash(paths: Iterable[str]) -> str:

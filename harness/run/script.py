@@ -2,7 +2,11 @@
 
 import argparse
 import contextlib
+import dataclasses
+import functools
+import gc
 import json
+import logging
 import numbers
 import os
 import re
@@ -11,19 +15,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from harness.checkpoint import optimizers
+from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.notes import Notes
 from harness.checkpoint.state import State
 from harness.config import schema
 from harness.config.settings import compare_flat, flatten, is_own_loop
 from harness.config.validate import section
 from harness.metrics import keys
+from harness.run.control import Control
 from harness.run.folder import RunFolder
 from harness.run.options import RunOptions
 from harness.run.recipe import settings_of
-from harness.runtime import console
+from harness.runtime import console, signals
 from harness.runtime.errors import InputError
+from harness.runtime.ranks import Ranks
 
 
 def options(
@@ -35,8 +43,6 @@ def options(
     shown: dict[str, Any],
     deterministic: bool,
 ) -> RunOptions:
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise InputError("Run is for one process. Under torchrun, use: -m harness train strategy=ddp")
     if re.match(r"[A-Za-z][\w+.-]+://", str(path)):
         raise InputError(f"{path} is a URL, and a run is written to a folder. Give a path.")
     folder = RunFolder(Path(path).expanduser())
@@ -44,25 +50,86 @@ def options(
     ranked = section(schema.EvalConfig, {**best, "test": True}, "")
     settings = {"name": folder.path.absolute().name, "seed": int(seed), "recipe": _plain(recipe or {})}
     settings.update(checkpoint=vars(checkpoint), eval=best, log=vars(log))
-    how = "run the script again"
+    how = "run the cell again" if signals.in_notebook() else "run the script again"
     return RunOptions(
         folder, settings, int(seed), checkpoint, log, ranked.monitor, ranked.mode, how, deterministic, script=True
     )
 
 
 @contextlib.contextmanager
-def opened(options: RunOptions) -> Iterator[None]:
-    """Hold the folder's lock, with this run in it."""
-    folder = options.folder
-    if not (folder.is_run() or folder.is_vacant()):
-        raise InputError(f"{folder} holds other files. Give the run a new or empty folder.")
-    with folder.locked():
-        if folder.is_run():
-            _require_same_recipe(folder, options.settings)
-        else:
-            folder.create(options.settings)
-        with console.copied_to(folder.log):
-            yield
+def opened(options: RunOptions) -> Iterator[RunOptions]:
+    """Hold the folder's lock, with this run in it. Gives the options as they are for this process."""
+    options = _under_control(dataclasses.replace(options, ranks=_ranks()))
+    folder, ranks = options.folder, options.ranks
+    with contextlib.ExitStack() as stack:
+
+        def claim() -> None:
+            if not (folder.is_run() or folder.is_vacant()):
+                raise InputError(f"{folder} holds other files. Give the run a new or empty folder.")
+            stack.enter_context(folder.locked())
+            if folder.is_run():
+                _require_same_recipe(folder, options.settings)
+            else:
+                folder.create(options.settings)
+            stack.enter_context(console.copied_to(folder.log))
+
+        if not ranks.leads:
+            stack.enter_context(console.showing(logging.ERROR))
+        ranks.on_rank0(claim)
+        if not all(ranks.gather(folder.is_run())):
+            raise InputError(f"Not every rank can see {folder}. Put it on a shared file system.")
+        yield dataclasses.replace(options, numerics={"ranks": ranks.size} if ranks.size > 1 else {})
+
+
+def _ranks() -> Ranks:
+    if not (dist.is_available() and dist.is_initialized()):
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise InputError("Under torchrun, call torch.distributed.init_process_group before the Run is entered.")
+        return Ranks()
+    if dist.get_world_size() == 1:
+        return Ranks()
+    signals.die_with_parent()  # a rank that outlived its agent would hold the lock
+    return Ranks(dist.get_rank(), dist.get_world_size()).new_host_group()
+
+
+def _under_control(options: RunOptions) -> RunOptions:
+    if options.ranks.size > 1 or not (control := Control.of_this_process()):
+        return options
+    if orders := control.orders():
+        from harness.run.witness import Witness
+
+        options = dataclasses.replace(
+            options,
+            folder=RunFolder(Path(orders.folder)),
+            stop_at=orders.stop_at,
+            checkpoint=schema.CheckpointConfig(orders.every_steps, None, keep_last=1, keep_every=None, keep_best=0),
+            log=schema.LogConfig(progress=False, tensorboard=False),
+            witness=None if orders.watch is None else Witness(**orders.watch),
+            scratch=True,
+        )
+    control.report(options.folder.path)
+    on_end = functools.partial(control.report, options.folder.path)
+    return dataclasses.replace(options, heartbeat=control.heartbeat(), on_end=on_end)
+
+
+def announce(options: RunOptions, device: torch.device, step: int) -> None:
+    console.say(f"Run {options.folder} on {device}, from step {step}")
+    if options.ranks.size > 2:
+        ddp = (one for one in gc.get_objects() if issubclass(type(one), torch.nn.parallel.DistributedDataParallel))
+        if not all(one.find_unused_parameters and not one.static_graph for one in ddp):
+            console.warn(
+                "DDP regroups its buckets after each start, so with three ranks or more a resume will have other last "
+                "bits. For equal ones, give it find_unused_parameters=True, and no static_graph."
+            )
+
+
+def require_new(resumed: Manifest | None) -> None:
+    if resumed:
+        tracked = ", ".join(name for name in resumed.kinds if not name.startswith("_"))
+        raise InputError(
+            f"This step began before the run had resumed. Track all that its checkpoint holds ({tracked}), "
+            "then loop: while run.step < steps"
+        )
 
 
 def _require_same_recipe(folder: RunFolder, new: Mapping[str, Any]) -> None:
@@ -84,7 +151,8 @@ def note_constructors(notes: Notes, state: State, names: list[str]) -> None:
         now = _plain({key: value for key, value in settings.items() if isinstance(value, numbers.Real | tuple)})
         notes.constructed = {name: now, **notes.constructed}
         first = notes.constructed[name]
-        if changed := compare_flat(*({key: one[key] for key in now if key in first} for one in (first, now))):
+        changed = compare_flat(*({key: one[key] for key in now if key in first} for one in (first, now)))
+        if changed and not getattr(state.objects[name], "state", None):  # one that has trained is not newly made
             console.warn(
                 f"{name} is made with other settings than when the run began: {'; '.join(map(str, changed))}. "
                 "The checkpoint's are used. To change them, set them after run.track, or start a new run."

@@ -75,7 +75,9 @@ class _Terminal(logging.Handler):
         # The streams are looked up each time because the progress bar replaces them.
         stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
         encoding = getattr(stream, "encoding", None) or "utf-8"
-        with contextlib.suppress(OSError):  # a closed terminal must not cost the checkpoint
+        # A closed terminal must not cost the checkpoint.
+        bars = sys.modules.get("tqdm.std")  # the user's are taken down, and drawn again below the message
+        with contextlib.suppress(OSError), bars.tqdm.external_write_mode(stream) if bars else contextlib.nullcontext():
             stream.write(record.getMessage().encode(encoding, "backslashreplace").decode(encoding) + "\n")
             stream.flush()
 

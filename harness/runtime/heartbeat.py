@@ -2,7 +2,8 @@
 
 import contextlib
 import ctypes
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 
 SLOW = 10.0
 FOREVER = float("inf")
@@ -40,3 +41,19 @@ class Heartbeat(ctypes.Structure):
         finally:
             self.beat()
             self.patience = before
+
+
+class Watchdog:
+    """Measures how long an attempt has gone without a sign of life."""
+
+    def __init__(self, heartbeat: Heartbeat, limit: float | None, clock: Callable[[], float] = time.monotonic) -> None:
+        self._heartbeat, self._limit, self._clock = heartbeat, limit, clock
+        self._beats, self._looked = -1, clock()
+        self.seconds = 0.0
+
+    def too_long(self) -> bool:
+        now, beats = self._clock(), self._heartbeat.beats
+        # Time in which the watcher did not run either, as after Ctrl-Z, is no silence.
+        self.seconds = self.seconds + min(now - self._looked, 1.0) if beats == self._beats else 0.0
+        self._beats, self._looked = beats, now
+        return self._limit is not None and self.seconds > self._limit * max(self._heartbeat.patience, 1.0)

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import logging
 import random
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -13,7 +14,7 @@ import torch
 import xxhash
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
-_LEAVES = (int, float, str, bytes, type, types.ModuleType, types.FunctionType, torch.Tensor, np.ndarray)
+_LEAVES = (logging.Logger, int, float, str, bytes, type, types.ModuleType, types.FunctionType, torch.Tensor, np.ndarray)
 _MOST_OBJECTS, _MOST_PARTS = 2000, 64
 
 
@@ -68,18 +69,19 @@ def _seed(one: Any, value: int) -> None:
         (one.manual_seed if isinstance(one, torch.Generator) else one.seed)(value)
 
 
-def generators_in(root: Any, name: str = "") -> dict[str, Any]:
-    """The generator objects among an object's attributes, and among those of its transforms and inner datasets."""
-    found, seen, waiting = {}, {id(torch.default_generator)}, collections.deque([(name, root)])
+def generators_in(root: Any) -> dict[str, Any]:
+    return {path: one for path, one in parts_of(root) if isinstance(one, GENERATORS)}
+
+
+def parts_of(root: Any) -> Iterator[tuple[str, Any]]:
+    """An object, its attributes, and theirs: a dataset's transforms and inner datasets, for example."""
+    seen, waiting = {id(torch.default_generator)}, collections.deque([("", root)])
     while waiting and len(seen) < _MOST_OBJECTS:  # the nearest first, since a dataset may hold millions
         path, one = waiting.popleft()
         if id(one) in seen or isinstance(one, _LEAVES):
             continue
         seen.add(id(one))
-        if isinstance(one, GENERATORS):
-            found[path] = one
-            continue
+        yield path, one
         attributes = one if isinstance(one, dict) else getattr(one, "__dict__", {})
         parts = enumerate(one) if isinstance(one, list | tuple) else attributes.items()
         waiting.extend((f"{path}.{key}", part) for key, part in itertools.islice(parts, _MOST_PARTS))
-    return found

@@ -31,7 +31,18 @@ class Stopped(SystemExit):
         self.number = number
 
 
+def in_notebook() -> bool:
+    return "ipykernel" in sys.modules
+
+
+def stop_for(number: int) -> BaseException:
+    """A notebook's kernel is to live on."""
+    return KeyboardInterrupt() if number == signal.SIGINT and in_notebook() else Stopped(number)
+
+
 def _quit() -> None:
+    if in_notebook():
+        raise KeyboardInterrupt
     os._exit(128 + signal.SIGINT)
 
 

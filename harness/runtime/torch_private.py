@@ -74,6 +74,11 @@ def cross_entropy_denominator(loss: torch.Tensor) -> torch.Tensor | None:
     return node._saved_total_weight if is_mean else None
 
 
+def hide_worker() -> None:
+    """Make `get_worker_info` say that this is no worker. Streams shard and seed themselves by it."""
+    torch.utils.data._utils.worker._worker_info = None
+
+
 def import_lazy_parts() -> None:
     """Building an optimizer imports the first, and deterministic mode the second. Each takes a second or so."""
     import torch._dynamo

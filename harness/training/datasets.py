@@ -8,16 +8,18 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
+from torch.utils.data import default_collate
 
 from harness.config import schema
 from harness.config.settings import DATA_ROOT, kind_of, options_of
-from harness.data import cache, cifar10, fashion_mnist, features, order, sources, synthetic, tables
+from harness.data import cache, cifar10, fashion_mnist, features, order, sources, streams, synthetic, tables
 from harness.data.images import Images
 from harness.runtime import console
 from harness.runtime.errors import InputError
 from harness.runtime.seeding import Seeder
 from harness.training import targets
 from harness.training.splits import Split, Splits
+from harness.training.stream_splits import StreamSplit
 
 
 def load(config: schema.Config, device: torch.device, version: int) -> Splits:
@@ -122,11 +124,24 @@ def _add_own(splits: Splits, options: schema.OwnData, seed: int) -> None:
                 dataset = targets.build(f"data.{name}", node, options.root)
             except FileNotFoundError as problem:
                 raise InputError(f"Cannot build data.{name}: {problem}. Check its path and data.root.") from None
-            splits.add(name, source(dataset, collate=collate if name == "train" else for_evaluation))
-            if name == "train" and options.val_collate_fn:
-                splits.plain_source = source(dataset, collate=for_evaluation)
-            splits.fingerprint[f"length of data.{name}"] = len(dataset)
+            training = name == "train"
+            if streams.is_stream(dataset):
+                window, workers = options.shuffle_window if training else None, {"num_workers": options.workers}
+                batching = (options.batch_size, (collate if training else for_evaluation) or default_collate, window)
+                stream = streams.Stream(dataset, seed, *batching, training and options.drop_last, workers)
+                splits.named[name] = StreamSplit(stream, splits.device)
+            else:
+                splits.add(name, source(dataset, collate=collate if training else for_evaluation))
+                if training and options.val_collate_fn:
+                    splits.plain_source = source(dataset, collate=for_evaluation)
+            splits.fingerprint[f"length of data.{name}"] = splits.named[name].length
             if isinstance(classes := getattr(dataset, "classes", None), list | tuple):
                 splits.classes = splits.classes or list(map(str, classes))
         elif name == "train" or (node and node.keys() - {"_target_"}):
             raise InputError(f"data.{name} names no Dataset. Add data.{name}._target_=module.Name.")
+    if options.shuffle_window and not splits.streams:
+        raise InputError("data.shuffle_window is for streams, and data.train is shuffled whole. Drop it.")
+    if splits.streams and (options.val_fraction or options.sampler != "shuffle"):
+        raise InputError(
+            "A stream has no indices for data.val_fraction or data.sampler. Use data.val, and data.shuffle_window."
+        )

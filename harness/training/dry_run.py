@@ -12,7 +12,6 @@ from harness.runtime import devices, torch_private
 from harness.runtime.errors import InputError
 from harness.runtime.seeding import Seeder
 from harness.training import tasks
-from harness.training.splits import Split
 
 
 @contextlib.contextmanager
@@ -52,7 +51,7 @@ def _at_risk(module: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     return ((name, one) for name, one in named if not nn.parameter.is_lazy(one) and 0 not in one.stride())
 
 
-def try_out(task_module: tasks.TaskModule, split: Split, samples: int, seed: int, device: torch.device) -> None:
+def try_out(task_module: tasks.TaskModule, split: Any, samples: int, seed: int, device: torch.device) -> None:
     Seeder(seed, "rehearsal", devices=devices.seeders([device])).reseed()
     with traceless(task_module):
         for objective in task_module.objectives:
@@ -66,7 +65,7 @@ def has_single_sample(batching: order.Batching, ranks: int, most: int) -> bool:
     return any(span.stop - span.start == 1 for share in shares for span, _ in share)
 
 
-def require_room_for_batch_norm(task_module: tasks.TaskModule, split: Split, seed: int, device: torch.device) -> None:
+def require_room_for_batch_norm(task_module: tasks.TaskModule, split: Any, seed: int, device: torch.device) -> None:
     """BatchNorm can do with one sample only where that has several positions."""
 
     def look(module: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:

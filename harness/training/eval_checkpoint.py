@@ -13,7 +13,8 @@ from harness.runtime.ranks import Ranks
 from harness.training import build, datasets, preflight
 from harness.training.evaluation import Evaluator
 from harness.training.metric_objects import MetricObjects
-from harness.training.step import MicroBatching, StepOptions
+from harness.training.micro_batches import MicroBatching
+from harness.training.step import StepOptions
 from harness.training.weights import load_for_evaluation, load_weights
 
 

@@ -1,6 +1,7 @@
 """Evaluating a model on a split, with each sample counted once and no trace left on training."""
 
 import contextlib
+import itertools
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping
@@ -10,7 +11,6 @@ from typing import Any
 import torch
 
 from harness.config.schema import EvalConfig
-from harness.data.order import Batching, in_order
 from harness.metrics import keys
 from harness.metrics.best import BestTracker
 from harness.runtime import capabilities, devices
@@ -20,9 +20,10 @@ from harness.runtime.seeding import Seeder
 from harness.training import dry_run
 from harness.training.eval_weights import EvalWeights
 from harness.training.metric_objects import MetricObjects
+from harness.training.micro_batches import MicroBatching
 from harness.training.schedules import Plan
-from harness.training.splits import Split, Splits
-from harness.training.step import MicroBatching, StepOptions
+from harness.training.splits import Splits
+from harness.training.step import StepOptions
 from harness.training.tasks import Padded, TaskModule
 
 
@@ -55,7 +56,7 @@ class Evaluator:
         return metrics, last
 
     def batch_count(self) -> int:
-        samples = sum(len(split) for name, split in self.data.named.items() if name != "train")
+        samples = sum(split.length or 0 for name, split in self.data.named.items() if name != "train")
         return len(self.models) * -(-samples // self.sharing.batch_size)
 
     def validate(self) -> dict[str, float]:
@@ -68,26 +69,23 @@ class Evaluator:
             raise InputError("eval.metrics needs validation or test data. Add data.val_fraction=0.1.")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of classes that one batch lacks
-            metrics = self.on(name, most=self.sharing.batch_size) if name and (watched or self.objects) else {}
+            metrics = self.on(name, most=1) if name and (watched or self.objects) else {}
         for setting, key in watched.items():
             keys.require(setting, key, metrics)
 
     def on(self, name: str, most: int | None = None) -> dict[str, float]:
-        whole = self.data.named[name]
-        split = Split(whole.source, whole.indices[:most] if most else whole.indices)
         with self.eval_weights.in_place() if self.eval_weights else contextlib.nullcontext():
-            found = {suffix: self._means(model, split) for suffix, model in self.models.items()}
+            found = {suffix: self._means(model, self.data.named[name], most) for suffix, model in self.models.items()}
         return {f"{name}{suffix}/{key}": value for suffix, means in found.items() for key, value in means.items()}
 
-    def _means(self, model: TaskModule, split: Split) -> dict[str, float]:
+    def _means(self, model: TaskModule, split: Any, most: int | None) -> dict[str, float]:
         ranks, device = self.sharing.ranks, self.options.device
         seeder = Seeder(self.options.seed, "evaluation", ranks.rank, devices=devices.seeders([device]))
-        spans = Batching(len(split), self.sharing.batch_size).spans()
         found: dict[str, list[Any]] = defaultdict(list)
         ranks.broadcast(model.buffers())
         watching = self.objects.watching(model.model) if self.objects else contextlib.nullcontext()
         with self.heartbeat.patient(), dry_run.traceless(model), watching:
-            for number, batch in enumerate(self.sharing.load(split, in_order(len(split)), spans, None)):
+            for number, batch in enumerate(itertools.islice(split.whole(self.sharing), most)):
                 seeder.reseed(number)
                 for inputs, weight, _ in batch:
                     with capabilities.autocast(device, self.options.precision):

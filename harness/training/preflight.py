@@ -9,6 +9,7 @@ from harness.checkpoint import store
 from harness.config.schema import Config
 from harness.config.settings import compare_flat, kind_of, override, settings_of, with_defaults
 from harness.data import signature
+from harness.data.order import Batching
 from harness.metrics import rows
 from harness.metrics.best import monitored
 from harness.run import recipe
@@ -86,13 +87,22 @@ def options(
         stop_at=config.trainer.stop_at,
         data_version=config.run.data_version,
         numerics=numerics,
-        sharded=config.strategy == "fsdp",
         ranks=ranks,
         heartbeat=heartbeat,
     )
 
 
-def check(config: Config, run: Run, plan: Plan, data: Splits) -> None:
+def plan(config: Config, run: Run, batching: Batching, data: Splits) -> Plan:
+    made = Plan.of(config.trainer.epochs, config.trainer.max_steps, batching, run.origin)
+    if data.train.length is None:
+        if not config.trainer.max_steps:
+            raise InputError("data.train is a stream without __len__, so epochs give no length. Set trainer.max_steps.")
+        made = dataclasses.replace(made, cursor=run.cursor)
+    _check(config, run, made, data)
+    return made
+
+
+def _check(config: Config, run: Run, plan: Plan, data: Splits) -> None:
     folder = run.options.folder
     run.notes.data = run.notes.data or data.fingerprint
     if changed := [*map(str, compare_flat(run.notes.data, data.fingerprint))] or _changed_samples(run, data):

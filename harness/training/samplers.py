@@ -1,6 +1,8 @@
-"""From `data.sampler` to each epoch's order."""
+"""From `data.*` to the training batches of any epoch."""
 
+import functools
 import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,16 +10,28 @@ import numpy as np
 from torch.utils.data import Subset, TensorDataset
 
 from harness.data import sampling
+from harness.data.batches import Draw, indexed
 from harness.data.order import Batching, Order
 from harness.runtime.errors import InputError
 from harness.runtime.seeding import Seeder
 from harness.training import targets
+from harness.training.micro_batches import MicroBatching
 from harness.training.splits import Splits
 
 _DATASET = ("data_source", "dataset")
 
 
-def epochs(settings: dict[str, Any], data: Splits, seed: int) -> tuple[Batching, Callable[[int], Order]]:
+def training(settings: dict[str, Any], data: Splits, seed: int, sharing: MicroBatching) -> tuple[Batching, Draw]:
+    if data.streams:  # one without a length is planned for as one epoch that never ends
+        batching = Batching(
+            data.train.length or settings["batch_size"] << 40, settings["batch_size"], settings["drop_last"]
+        )
+        return batching, data.train.draw(sharing)
+    batching, order = _epochs(settings, data, seed)
+    return batching, indexed(batching, order, functools.partial(sharing.load, data.train))
+
+
+def _epochs(settings: dict[str, Any], data: Splits, seed: int) -> tuple[Batching, Callable[[int], Order]]:
     """How an epoch is cut into batches, and the order of any epoch."""
     setting, count = settings["sampler"], len(data.train)
     if isinstance(setting, str):
@@ -29,8 +43,7 @@ def epochs(settings: dict[str, Any], data: Splits, seed: int) -> tuple[Batching,
     sampler = _build(setting, data, seed)
 
     def order(epoch: int) -> Order:
-        with sampling.seeded(sampler, seed, epoch):
-            drawn = np.array([*sampler])
+        drawn = np.array([*itertools.islice(sampling.lazily(sampler, seed, epoch), len(sampler) + 1)])
         if (
             drawn.shape != (len(sampler),)
             or drawn.dtype.kind not in "iu"

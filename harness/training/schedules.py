@@ -13,6 +13,7 @@ import torch
 from torch.optim import Optimizer, lr_scheduler
 
 from harness.config.settings import kind_of, known_mode, options_of, wants_highest
+from harness.data.batches import Cursor
 from harness.data.order import Batching, Position
 from harness.metrics import keys
 from harness.metrics.best import monitored
@@ -30,6 +31,7 @@ class Plan:
     batching: Batching
     origin: Position
     total: int
+    cursor: Cursor | None = None  # for a stream of unknown length, of whose epochs' ends only this knows
 
     @staticmethod
     def of(epochs: int, max_steps: int | None, batching: Batching, origin: Position) -> "Plan":
@@ -37,12 +39,16 @@ class Plan:
 
     def epoch_at(self, step: int) -> int:
         """How many epochs are over after `step` updates."""
+        if self.cursor:
+            raise InputError("A stream without __len__ cannot be scheduled by epochs. Use scheduler.interval=step.")
         return self.batching.position(step, self.origin).epoch
 
     def is_tick(self, step: int, every_steps: int | None) -> bool:
         """Whether something that happens so often, or else after each epoch, happens after this step."""
         if every_steps:
             return step % every_steps == 0
+        if self.cursor:
+            return self.cursor.ends_epoch
         first, period = self._epoch_ends
         return (step - first) % period == 0
 

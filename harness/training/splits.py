@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,8 @@ from harness.data import features, order, signature, sources
 from harness.data.images import Images
 from harness.runtime.errors import InputError
 from harness.training import tasks
+from harness.training.micro_batches import MicroBatches, MicroBatching
+from harness.training.stream_splits import StreamSplit
 
 SIGNED_SAMPLES = 8
 
@@ -30,6 +32,15 @@ class Split:
             return self.indices[positions]
         again, first = np.divmod(np.asarray(positions), len(self))
         return self.indices[first] + again * len(self.source)
+
+    @property
+    def length(self) -> int | None:
+        return len(self)
+
+    def whole(self, sharing: MicroBatching) -> Iterator[MicroBatches]:
+        return sharing.load(
+            self, order.in_order(len(self)), order.Batching(len(self), sharing.batch_size).spans(), None
+        )
 
     def first(self, count: int) -> Any:
         return next(self.source.batches(self.indices, [slice(0, count)], None))
@@ -54,12 +65,17 @@ class Splits:
     fingerprint: dict[str, Any] = field(default_factory=dict)
     classes: list[str] | None = None
     encoding: features.Encoding | None = None
-    named: dict[str, Split] = field(default_factory=dict)
+    named: dict[str, Any] = field(default_factory=dict)
     plain_source: sources.SampleSource | None = None  # the training data as validation reads it, if that differs
 
     @property
-    def train(self) -> Split:
+    def train(self) -> Any:
+        """A Split, or a StreamSplit."""
         return self.named["train"]
+
+    @property
+    def streams(self) -> bool:
+        return isinstance(self.train, StreamSplit)
 
     def add(self, name: str, source: sources.SampleSource) -> None:
         if not len(source):
@@ -68,8 +84,8 @@ class Splits:
 
     def signatures(self) -> dict[str, list[signature.Signature]]:
         """Of a fixed few of the user's training samples, as far as they are the same each time that they are read."""
-        if self.kind not in ("custom", "image_folder"):
-            return {}  # the fingerprint covers all their content
+        if self.kind not in ("custom", "image_folder") or self.streams:
+            return {}  # the fingerprint covers all their content, and a stream is checked at the seam
         source: Any = self.plain_source or self.train.source
         count = len(source)
         chosen = np.linspace(0, count - 1, min(count, SIGNED_SAMPLES)).astype(np.int64)
@@ -78,7 +94,7 @@ class Splits:
 
     def set_channels_last(self, wanted: bool) -> None:
         for split in self.named.values():
-            if isinstance(split.source, Images):
+            if isinstance(split, Split) and isinstance(split.source, Images):
                 split.source.channels_last = wanted
 
     def pair(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -120,8 +136,8 @@ class Splits:
         return labels
 
     def _labels(self, split: Split) -> np.ndarray:
-        if len(split) > order.HUGE:
-            raise InputError("The data is too long to be searched for its classes. Give it `classes` and `targets`.")
+        if isinstance(split, StreamSplit) or len(split) > order.HUGE:
+            raise InputError("This data cannot be searched for its classes. Give it a list of them, named `classes`.")
         if tensors := getattr(split.source, "tensors", None):
             return tensors[1].cpu().numpy()[np.asarray(split.indices)]
         batches = split.source.batches(split.indices, order.Batching(len(split), 256).spans(), None)

@@ -2,11 +2,9 @@
 
 import contextlib
 import inspect
-import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,50 +13,15 @@ from torch.optim import Optimizer
 from harness.checkpoint import optimizers, shards
 from harness.config.schema import Config
 from harness.config.settings import kind_of
-from harness.data import order
 from harness.runtime import capabilities, torch_private
 from harness.runtime.errors import InputError
 from harness.runtime.heartbeat import FOREVER, SLOW, Heartbeat
 from harness.runtime.ranks import Ranks
 from harness.training.denominators import Denominators
-from harness.training.splits import Split
+from harness.training.micro_batches import MicroBatches
 from harness.training.tasks import MEAN_OVER, TaskModule
 
-
-class MicroBatch(NamedTuple):
-    inputs: Any
-    weight: float = 1.0  # its fraction of the global batch
-    samples: int = 0  # known where the batch is split
-
-
-MicroBatches = list[MicroBatch]  # this rank's
-
 _NOTHING = contextlib.nullcontext()
-
-
-@dataclass(frozen=True)
-class MicroBatching:
-    """How a batch is shared among the ranks, and cut up on each."""
-
-    ranks: Ranks
-    batch_size: int
-    count: int
-
-    @property
-    def largest(self) -> int:
-        return -(-self.batch_size // (self.ranks.size * self.count))
-
-    def load(
-        self, split: Split, indices: order.Order, spans: Iterable[slice], epoch: int | None
-    ) -> Iterator[MicroBatches]:
-        ranks, chosen = self.ranks, split.chosen(indices)
-        if ranks.size == self.count == 1:
-            yield from ([MicroBatch(batch)] for batch in split.source.batches(chosen, spans, epoch))
-            return
-        planned, ahead = itertools.tee(order.shares(span, ranks.rank, ranks.size, self.largest) for span in spans)
-        batches = split.source.batches(chosen, (span for one in ahead for span, _ in one), epoch)
-        for shares in planned:
-            yield [MicroBatch(next(batches), weight, span.stop - span.start) for span, weight in shares]
 
 
 @dataclass(frozen=True)

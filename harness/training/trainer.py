@@ -1,7 +1,6 @@
 """The trainer: objects from a config, in the order that makes a restore exact, and then the loop."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,8 +21,9 @@ from harness.training import build, datasets, dry_run, fork, preflight, samplers
 from harness.training.eval_weights import EvalWeights, has_modes
 from harness.training.evaluation import Evaluator
 from harness.training.metric_objects import MetricObjects
-from harness.training.schedules import Plan, Schedules
-from harness.training.step import MicroBatching, Objective, StepOptions, TrainStep
+from harness.training.micro_batches import MicroBatching
+from harness.training.schedules import Schedules
+from harness.training.step import Objective, StepOptions, TrainStep
 from harness.training.tasks import TaskModule
 from harness.training.time_limit import TimeLimit
 
@@ -84,14 +84,12 @@ class Trainer:
         build.name_oddities(self.task_module)
         run.notes.description = dataclasses.asdict(self.data.describe(sized=kind_of(config.model) != "custom"))
 
-        batching, order = samplers.epochs(config.data, self.data, config.seed)
+        sharing = MicroBatching(self.ranks, config.data["batch_size"], config.trainer.micro_batches)
+        batching, draw = samplers.training(config.data, self.data, config.seed, sharing)
         if parent:
             run.start_from(parent.position(batching))
-        self.plan = Plan.of(config.trainer.epochs, config.trainer.max_steps, batching, run.origin)
-        preflight.check(config, run, self.plan, self.data)
-        sharing = MicroBatching(self.ranks, batching.size, config.trainer.micro_batches)
-        load = functools.partial(sharing.load, self.data.train)
-        self.batches = BatchSource(run.cursor, batching, order, load)
+        self.plan = preflight.plan(config, run, batching, self.data)
+        self.batches = BatchSource(run.cursor, draw)
         objects = MetricObjects(config.eval.metrics or {}, self.data.root, device, self.ranks)
         run.best.modes = objects.modes()
 

@@ -1,13 +1,12 @@
 """Training steps outside any run, to learn whether a config fits in the device's memory."""
 
-import numpy as np
-
 from harness.config.schema import Config
 from harness.runtime import devices
 from harness.runtime.heartbeat import Heartbeat
 from harness.runtime.ranks import Ranks
 from harness.training import build, datasets, preflight
-from harness.training.step import MicroBatching, Objective, StepOptions, TrainStep
+from harness.training.micro_batches import MicroBatching
+from harness.training.step import Objective, StepOptions, TrainStep
 
 STEPS = 2  # the second has the optimizer's state beside the activations
 
@@ -27,7 +26,7 @@ def take_steps(config: Config, heartbeat: Heartbeat) -> None:
             for name, module in trained.objectives.items()
         ]
         train_step = TrainStep(trained, trained, objectives, options, ranks, heartbeat, ema=ema)
-        sharing, order = MicroBatching(ranks, size, config.trainer.micro_batches), np.arange(min(size, len(data.train)))
-        for batch in sharing.load(data.train, order, [slice(0, min(size, len(order)))] * STEPS, 0):
+        batches = data.train.whole(MicroBatching(ranks, size, config.trainer.micro_batches))
+        for batch in [next(batches)] * STEPS:
             train_step(batch)
         devices.synchronize(device)

@@ -70,7 +70,7 @@ def checkpointer_with(clock):
     checkpointer = Checkpointer(Path("checkpoints"), rules, lambda evaluation: None, clock=clock)
 
     def save(step, before_commit=lambda: None):
-        checkpointer.save(lambda: (Manifest(step, 0, 0, {}, 1, Notes(), {}, {}), {}), before_commit)
+        checkpointer.save((Manifest(step, 0, 0, {}, 1, Notes(), {}, {}), {}, clock()), before_commit)
         checkpointer.wait()
 
     return checkpointer, save

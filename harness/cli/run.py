@@ -1,0 +1,28 @@
+"""Supervise a script that uses harness.Run: start it again after a crash, a hang or a lost device.
+
+What follows SCRIPT is the script's own.
+"""
+
+import argparse
+
+from harness.runtime.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--max-restarts", type=int, default=5, help="in a row, without a new checkpoint (default: 5)")
+    parser.add_argument("--hang-seconds", type=float, default=600, help="without a step; 0 is no limit (default: 600)")
+    parser.add_argument("script", metavar="SCRIPT")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...")
+
+
+def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    return parser.parse_args(words)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from harness.launch.scripts import ScriptSupervisor
+
+    if arguments.max_restarts < 0 or arguments.hang_seconds < 0:
+        raise InputError("--max-restarts and --hang-seconds cannot be negative.")
+    words = [arguments.script, *arguments.arguments]
+    return ScriptSupervisor(words, arguments.max_restarts, arguments.hang_seconds or None).run().status
