@@ -28,6 +28,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from harness import Run
 
+import streams
+
 EPOCHS, BATCH, EVERY = 3, 8, 5
 
 
@@ -54,7 +56,7 @@ def with_harness(model, optimizer, workers):
     with Run("run", recipe={"lr": optimizer.defaults["lr"]}, every_steps=EVERY) as run:
         run.track(model=model, optimizer=optimizer)
         for _ in run.epochs(EPOCHS):
-            for batch in run.batches(Noisy(), BATCH, num_workers=workers):
+            for batch in run.batches(DataLoader(Noisy(), BATCH, shuffle=True, num_workers=workers)):
                 run.log(loss=update(model, optimizer, batch))
 
 
@@ -197,6 +199,7 @@ def main():
         if not index:
             print("| | " + " | ".join(found) + " |\n|" + " --- |" * (len(found) + 1))
         print(f"| {peer} | " + " | ".join(found.values()) + " |", flush=True)
+    streams.table()
 
 
 if __name__ == "__main__":

@@ -53,6 +53,12 @@ def overhead(options):
     )
 
 
+def loading(options):
+    from loading import compare
+
+    compare(options.repeats)
+
+
 def mlp(options):
     peers = {"harness": ["harness"], "plain script": ["plain"], "plain script, fused Adam": ["plain+fused"]}
     peers.update({"Lightning": ["lightning"], "Lightning, fused Adam": ["lightning+fused"]})
@@ -158,7 +164,7 @@ def scaling(options):
 
 
 def main():
-    parts = {part.__name__: part for part in (overhead, mlp, resnet, checkpoints, starts, scaling)}
+    parts = {part.__name__: part for part in (overhead, loading, mlp, resnet, checkpoints, starts, scaling)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(parts)} (default: all)")
     parser.add_argument("--device", default="cpu")

@@ -31,9 +31,7 @@ DICTS = (
 
 # Each command is forked from a process that has imported torch, which saves seconds a test.
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(
-    ["torch._dynamo", "torch._inductor.config", "pydantic.type_adapter", "harness.launch.sweep", "support"]
-)
+_processes.set_forkserver_preload(["warm_up"])
 
 
 def with_gpus(environment):

@@ -121,14 +121,14 @@ def read(folder: Path) -> Manifest:
     number = int(match[1]) if (match := _FORMAT.match(content)) else FORMAT
     if number > FORMAT and not _is_flipped(content, number):
         raise InputError(f"{folder} is in format {number}, and this harness reads up to {FORMAT}. Upgrade it.")
-    if not _is_sealed(content):
-        raise Damaged(f"{NAME} does not match its checksum")
     try:
         if _is_too_large(content):
             raise ValueError(f"it holds more than the limit of {MAX_VALUES:,} values")
         fields = files.parse_json(content)
     except ValueError as problem:
         raise Damaged(f"{NAME} cannot be read: {problem}") from None
+    if not _is_sealed(content):
+        raise Damaged(f"{NAME} does not match its checksum")
     try:
         fields.setdefault("frozen", {})
         fields["notes"] = Notes.of(fields["notes"])

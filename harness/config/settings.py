@@ -154,7 +154,9 @@ def seconds_in(duration: float | str) -> float | None:
 
 def known_mode(monitor: str) -> str | None:
     """Whether a metric is best at its min or its max, if its name tells."""
-    words = re.sub(r"[^A-Za-z0-9]|(?<=[A-Za-z0-9])(?=[A-Z][a-z]{2})", " ", monitor.rpartition("/")[2]).lower()
+    words = re.sub(
+        r"[^A-Za-z0-9]|(?<=[A-Za-z0-9])(?=[A-Z][a-z]{2})|(?<=[a-z]{2})(?=[A-Z])", " ", monitor.rpartition("/")[2]
+    ).lower()
     return next((mode for mode, names in _BEST_AT.items() if re.search(rf"\b({names})\b", words)), None)
 
 

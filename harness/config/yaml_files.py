@@ -17,6 +17,10 @@ MAX_DEPTH = 32
 _TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
 
 
+class OverLimit(InputError):
+    """No damage makes a file so."""
+
+
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
     pass
 
@@ -40,7 +44,8 @@ def checked(path: Path) -> bytes:
         _measure(content)
     except (OSError, ValueError, yaml.YAMLError) as problem:
         reason = _TOO_DEEP if "maximum nesting depth" in str(problem) else problem  # libyaml looks ahead
-        raise InputError(f"Cannot read {path}: {reason}\nCorrect the file, or restore a copy.") from None
+        kind = OverLimit if "the limit of" in str(reason) else InputError
+        raise kind(f"Cannot read {path}: {reason}\nCorrect the file, or restore a copy.") from None
     return content
 
 

@@ -130,14 +130,14 @@ def _faults_in_steps(curve: Curves, first: int, reached: int) -> list[str]:
     faults = [f"metrics.jsonl has damaged lines: {console.some(map(str, curve.damaged))}."] * bool(curve.damaged)
     unique, counts = np.unique(curve.steps, return_counts=True)
     if (counts > 1).any():
-        faults.append(f"Steps logged more than once in metrics.jsonl: {console.some(map(str, unique[counts > 1]))}.")
+        faults.append(f"Steps logged more than once: {console.some(map(str, unique[counts > 1]))} (metrics.jsonl).")
     elif (np.diff(curve.steps) < 0).any():
         faults.append("The steps in metrics.jsonl are out of order.")
     bounds = np.concatenate([[first], unique[unique > first], [max([reached, *unique[-1:]]) + 1]])
     gaps = [(bounds[at] + 1, bounds[at + 1] - 1) for at in np.flatnonzero(np.diff(bounds) > 1)]
     if gaps:
         faults.append(
-            f"Steps not logged in metrics.jsonl: {console.some(str(a) if a == b else f'{a} to {b}' for a, b in gaps)}."
+            f"Steps not logged: {console.some(str(a) if a == b else f'{a} to {b}' for a, b in gaps)} (metrics.jsonl)."
         )
     return faults
 

@@ -101,7 +101,7 @@ def _noted(folder: RunFolder, step: int, part: str, resumed: bool = False) -> Le
 
 
 def _forgotten(straight: RunFolder, again: RunFolder, killed: RunFolder) -> dict[str, bool]:
-    """A script's variables that are not, on resuming, as they were at that step; and whether each has a state of its own."""
+    """A script's variables that are not on resuming as they were at that step, and whether each has a state_dict."""
     found = {}
     for attempt in killed.history()[1:]:
         there, twice = (_noted(folder, attempt.start_step, "loose") for folder in (straight, again))

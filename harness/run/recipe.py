@@ -4,22 +4,23 @@ import json
 from typing import Any
 
 from harness.checkpoint.manifest import Manifest
-from harness.config import schema
+from harness.config import schema, yaml_files
 from harness.config.settings import Difference, Settings, class_of, differences, is_own_loop, with_defaults
 from harness.run.folder import RunFolder
 from harness.runtime.errors import InputError
 
 
 def of(settings: Settings) -> Settings:
-    """The settings of the recipe class, as they read back from a manifest."""
-    sections = {key: _section(key, value) for key, value in settings.items() if class_of(key) == schema.RECIPE}
+    """The settings of the recipe and of the length, as they read back from a manifest."""
+    kept = (schema.RECIPE, schema.LENGTH)
+    sections = {key: _section(key, value, *kept) for key, value in settings.items() if class_of(key) in kept}
     return json.loads(json.dumps(sections, default=str))
 
 
-def _section(name: str, value: Any) -> Any:
+def _section(name: str, value: Any, *classes: str) -> Any:
     if not isinstance(value, dict):
         return value
-    return {key: item for key, item in value.items() if class_of(f"{name}.{key}") == schema.RECIPE}
+    return {key: item for key, item in value.items() if class_of(f"{name}.{key}") in classes}
 
 
 def changes(checkpoint: Manifest | None, settings: Settings) -> list[Difference]:
@@ -42,19 +43,19 @@ def settings_of(folder: RunFolder) -> Settings:
     recipe = checkpoint.notes.recipe if checkpoint else {}
     try:
         settings = folder.settings()
-    except InputError:
-        if not recipe:
+    except InputError as problem:
+        if not recipe or isinstance(problem, yaml_files.OverLimit):
             raise
         settings = {}
-    if not recipe or (settings and not changes(checkpoint, settings)):
+    if not recipe or (recipe.keys() <= settings.keys() and not changes(checkpoint, settings)):
         return settings
     if is_own_loop(recipe):
         return {**settings, **recipe}
     merged = {key: value for key, value in settings.items() if class_of(key) != schema.RECIPE}
     for name, value in recipe.items():
-        if isinstance(value, dict) and isinstance(edited := settings.get(name), dict):
-            same_kind = edited.get("_kind_") == value.get("_kind_")
-            value = {**{k: v for k, v in edited.items() if same_kind and k not in _section(name, edited)}, **value}
+        edited = settings.get(name)
+        if isinstance(value, dict) and isinstance(edited, dict) and edited.get("_kind_") == value.get("_kind_"):
+            value = value | _section(name, edited, schema.LENGTH, schema.NUMERICS, schema.OPERATIONS)
         merged[name] = value
     return {"name": folder.path.absolute().parent.name, **merged}
 

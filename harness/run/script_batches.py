@@ -84,7 +84,7 @@ class Batches:
         }
 
     def draw(self, seed: int, rank: int, modern: bool, kept: dict[int, Any]) -> batches.Draw:
-        """`kept` holds, for the whole run, what has to outlive an epoch: persistent workers, and a stream's first state."""
+        """`kept` holds what has to outlive an epoch: persistent workers, and a stream's first state."""
         if not self._is_loader and not self._is_stream:
             batching, workers, collate = self._batching(), self._options["num_workers"], self._options["collate_fn"]
             samples = sources.of_dataset(self._data, seed, workers, collate, own_generators=modern)

@@ -54,7 +54,7 @@ def test_repeated_steps_are_compared_with_the_latest_attempt_that_ran_them():
 
 
 def test_one_ulp_is_not_exact():
-    check = SeamCheck([], {1: {"step": 1, "train/loss": 0.1}}, exact=True, differing=[])
+    check = SeamCheck([], {1: {"step": 1, "train/loss": 0.1}}, exact=True, faults=[])
     check.compare({"step": 1, "train/loss": 0.1 + 2e-17})
     assert check.seam().verdict == "broken"
 

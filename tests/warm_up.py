@@ -1,0 +1,14 @@
+"""What the fork server does once, so that no command has to: imports, and filling Hydra's and pydantic's caches."""
+
+import pydantic.type_adapter  # noqa: F401
+
+import harness.cli.train
+import harness.launch.sweep  # noqa: F401
+from harness.config.compose import Composer
+from harness.runtime import torch_private
+
+from support import TINY
+
+torch_private.import_lazy_parts()
+Composer(config_dir=TINY[1]).config([TINY[2], "optimizer=adam", "+model.a=[1,b]"])
+Composer().config([])
