@@ -1,6 +1,7 @@
 """How fast batches come through `run.batches`, beside the bare DataLoader."""
 
 import shutil
+import time
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -8,9 +9,9 @@ from torchvision.transforms import v2
 
 from harness import Run
 
-from timing import interleaved, seconds, show
+from timing import interleaved, show
 
-BATCH, BATCHES = 64, 60
+BATCH, BATCHES = 64, 30
 PIXELS = torch.randint(256, (256, 3, 32, 32), dtype=torch.uint8)
 AUGMENT = v2.Compose([v2.RandomCrop(32, 4), v2.RandomHorizontalFlip(), v2.ToDtype(torch.float32, scale=True)])
 
@@ -23,7 +24,10 @@ class Augmented(Dataset):
         return AUGMENT(PIXELS[index % 256]), index % 10
 
 
-class InMemory(Augmented):
+class InMemory(Dataset):
+    def __len__(self):
+        return 20 * BATCH * BATCHES
+
     def __getitem__(self, index):
         return PIXELS[index % 256], index % 10
 
@@ -34,7 +38,8 @@ class Streamed(IterableDataset):
 
 
 def bare(loader):
-    return BATCHES / seconds(lambda: [None for _ in loader])
+    began = time.perf_counter()
+    return sum(1 for _ in loader) / (time.perf_counter() - began)
 
 
 def through_run(loader):
@@ -42,7 +47,7 @@ def through_run(loader):
     with Run("loading", progress=False) as run:
         run.track(model=torch.nn.Linear(1, 1))
         for _ in run.epochs(1):
-            return BATCHES / seconds(lambda: [None for _ in run.batches(loader)])
+            return bare(run.batches(loader))
 
 
 def compare(repeats):

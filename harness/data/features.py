@@ -1,6 +1,7 @@
 """From a table's cells to tensors: numbers are standardised, and categories become one column each."""
 
 import math
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -14,6 +15,7 @@ from harness.runtime.errors import InputError
 
 MOST_CATEGORIES = 1000
 MOST_CLASSES = 20  # a target of more whole numbers than this is taken for a quantity
+_DRESSED_NUMBER = re.compile(r"\W{0,3}\d[\d.,\s]*\W{0,2}")  # such as $5, 12% and (3)
 
 Encoding = dict[str, dict[str, Any]]  # for each column, its mean and std, or its categories
 
@@ -35,6 +37,11 @@ def fit(table: Table, names: list[str], categorical: Collection[str], training: 
             raise InputError(
                 f"The column {name} of {table.path} has {len(levels):,} different texts, such as {levels[0]}. If it "
                 f"is an id, add 'data.drop=[{name}]'. If they are categories, 'data.categorical=[{name}]'."
+            )
+        if name not in categorical and 2 * sum(bool(_DRESSED_NUMBER.fullmatch(one)) for one in levels) > len(levels):
+            raise InputError(
+                f"The column {name} of {table.path} has values such as {levels[0]}, which are not plain numbers. "
+                f"Save them without signs and units, or if they are categories, add 'data.categorical=[{name}]'."
             )
         encoding[name] = {"categories": levels}
     return encoding

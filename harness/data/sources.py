@@ -137,7 +137,9 @@ def moved(batch: Any, device: torch.device | None) -> Any:
 @contextlib.contextmanager
 def _one_thread() -> Iterator[None]:
     """Compute as a worker does: a large sum has other bits when several threads share it."""
-    threads = torch.get_num_threads()
+    if (threads := torch.get_num_threads()) == 1:
+        yield
+        return
     torch.set_num_threads(1)
     try:
         yield

@@ -44,19 +44,22 @@ class Stream:
     workers: dict[str, Any] = field(default_factory=dict)  # a DataLoader's options
     rank: int = 0  # where each rank has a stream of its own
     proof: Callable[[Any], Any] = _whole  # the part of a batch that stands for it
+    first_state: Any = None  # the source's, before anything was read
 
     def __post_init__(self) -> None:
         if hasattr(self.source, "__next__") and not isinstance(self.source, IterableDataset):
             raise InputError("An iterator can be read only once. Give an IterableDataset, whose __iter__ starts anew.")
         self._stateful = hasattr(self.source, "state_dict") and hasattr(self.source, "load_state_dict")
-        self._first_state = copy.deepcopy(self.source.state_dict()) if self._stateful else None
+        if self._stateful and self.first_state is None:
+            self.first_state = copy.deepcopy(self.source.state_dict())
         if self.workers.get("num_workers", 0) > 1:
             console.say("A stream is one sequence, so one worker reads it.")
+            self.workers = self.workers | {"num_workers": 1}
 
     def __call__(self, epoch: int, offset: int, expected: Note | None) -> Iterator[Drawn]:
         if not self.workers.get("num_workers"):
             return sources.apart(self.read(epoch, offset, expected))
-        options: dict[str, Any] = self.workers | {"num_workers": 1, "persistent_workers": False, "timeout": 0}
+        options: dict[str, Any] = self.workers | {"persistent_workers": False, "timeout": 0}
         reader = _InWorker(self, epoch, offset, expected)
         with signals.deferred():
             return iter(DataLoader(reader, None, collate_fn=sources.unchanged, generator=torch.Generator(), **options))
@@ -113,7 +116,7 @@ class Stream:
         """Make the source the same as in any other process that reads this epoch."""
         source, told = self.source, hasattr(self.source, "set_epoch")
         if self._stateful:
-            source.load_state_dict(copy.deepcopy(self._first_state))
+            source.load_state_dict(copy.deepcopy(self.first_state))
         if told:
             source.set_epoch(epoch)
         seeding.Seeder(self.seed, "stream's own", self.rank, others=seeding.generators_in(source).values()).reseed(

@@ -10,6 +10,7 @@ from harness.run import script
 from harness.run.epochs import EpochLoop
 from harness.run.loop_state import LoopState
 from harness.run.script_batches import Batches
+from harness.runtime import seeding
 from harness.runtime.errors import InputError
 
 if TYPE_CHECKING:
@@ -68,6 +69,7 @@ class ScriptLoop:
             self.unended += 1
             if self.unended > MOST_BATCHES_IN_A_STEP:
                 raise InputError(NO_STEP)
+            seeding.drop_cached_normal()  # with workers too
             yield batch
 
     def leave(self) -> None:

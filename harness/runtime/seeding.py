@@ -28,16 +28,28 @@ def generator(seed: int, *labels: object) -> np.random.RandomState:
     return np.random.RandomState(derive(seed, *labels))
 
 
+_spares: list[np.random.MT19937] = []
+
+
 @contextlib.contextmanager
 def preserved() -> Iterator[None]:
-    """Leave the host's global generators as they were."""
-    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
+    """Leave the host's global generators as they were. Whatever draws from them meanwhile has to seed them."""
+    # Copying NumPy's state out and back takes 450 us, and swapping its generator 2.
+    theirs, spare = np.random.get_bit_generator(), _spares.pop() if _spares else np.random.MT19937()
+    states = torch.get_rng_state(), random.getstate()
+    np.random.set_bit_generator(spare)
     try:
         yield
     finally:
         torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])
+        random.setstate(states[1])
+        np.random.set_bit_generator(theirs)
+        _spares.append(spare)
+
+
+def drop_cached_normal() -> None:
+    """NumPy makes normal numbers in pairs and keeps the second, which `preserved` loses."""
+    np.random.set_bit_generator(np.random.get_bit_generator())
 
 
 class Seeder:

@@ -130,6 +130,11 @@ def _add_own(splits: Splits, options: schema.OwnData, seed: int) -> None:
                 batching = (options.batch_size, (collate if training else for_evaluation) or default_collate, window)
                 stream = streams.Stream(dataset, seed, *batching, training and options.drop_last, workers)
                 splits.named[name] = StreamSplit(stream, splits.device)
+                if not splits.named[name].starts_anew():
+                    console.warn(
+                        f"data.{name} gives other samples each time that it is read, so it cannot resume exactly. "
+                        "Let its __iter__ start from the beginning, and draw from the global generators."
+                    )
             else:
                 splits.add(name, source(dataset, collate=collate if training else for_evaluation))
                 if training and options.val_collate_fn:

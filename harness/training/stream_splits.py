@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from harness.data import order, sources
-from harness.data.batches import Draw, Drawn, Note
+from harness.data.batches import Draw, Drawn, Note, is_expected, note_of
 from harness.data.streams import Stream
 from harness.runtime import capabilities
 from harness.runtime.errors import InputError
@@ -31,6 +31,11 @@ class StreamSplit:
     def first(self, count: int) -> Any:
         few = dataclasses.replace(self.stream, batch_size=count, window=None, workers={})
         return sources.moved(next(few(0, 0, None)).batch, self.device)
+
+    def starts_anew(self) -> bool:
+        """Whether reading it twice gives the same first sample."""
+        one = dataclasses.replace(self.stream, batch_size=1, collate=list, window=None, workers={})
+        return is_expected(next(one(0, 0, None)), note_of(next(one(0, 0, None))))
 
     def draw(self, sharing: MicroBatching) -> Draw:
         share = functools.partial(_shared, self.stream.collate, sharing.ranks.rank, sharing.ranks.size, sharing.largest)

@@ -58,6 +58,7 @@ def test_a_file_as_people_save_it_gives_the_clean_files_result(content):
         (CLEAN.replace("0.25", "0.2S"), "t.csv, row 3, column weight: '0.2S' is not a usable number"),
         (CLEAN.replace("red,a\n0", "red,\n0"), "row 2, column kind: the target is missing"),
         (CLEAN.replace("0.25", "0,25"), "row 3 has 4 cells, and the header 3"),
+        ("weight,colour,kind\n$5,red,a\n$7.50,red,b\n", "are not plain numbers"),
         (CLEAN.encode("cp1252"), "data.encoding=cp1252"),
         (CLEAN.encode("utf-16"), "utf-16"),
         (CLEAN.replace("kind", "Kind"), "It has: weight,colour,Kind"),

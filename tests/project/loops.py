@@ -48,6 +48,10 @@ class Counting(data.IterableDataset):
         self.count, self.at = count, 0
 
     def __iter__(self):
+        self.at = 0
+        return self.rest()
+
+    def rest(self):
         while self.at != self.count:
             self.at += 1
             with open("loaded", "a") as file:
@@ -57,6 +61,8 @@ class Counting(data.IterableDataset):
 
 
 class Stateful(Counting):
+    __iter__ = Counting.rest
+
     def state_dict(self):
         return {"at": self.at}
 

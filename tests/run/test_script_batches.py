@@ -38,7 +38,7 @@ def test_three_kills_and_other_numbers_of_workers_change_no_bit(kind):
 def test_a_resume_loads_no_more_than_it_must(kind, read_again):
     harness(LOOPS, kind, "straight")
     whole = loaded()
-    harness(LOOPS, kind, "run", FAULTS="kill@20", status=-signal.SIGKILL)
+    harness(LOOPS, kind, "run", FAULTS="bug@20", status=1)
     loaded()
     harness(LOOPS, kind, "run")  # from step 18, which is 32 samples into the last epoch
     assert loaded() == whole[-(54 - 32 + read_again) :]
