@@ -20,6 +20,7 @@ from harness.runtime.errors import NonFinite
 
 FETCH_SECONDS = 0.5  # between reads of an accelerator's results, each of which waits for it
 VIEW_SECONDS = 0.25
+_PLAIN = {int, float}
 
 
 class MetricsLog:
@@ -52,7 +53,7 @@ class MetricsLog:
         now = self._clock()
         row.update(self._speed.add(now, samples, evaluated=bool(evaluation), last=last))
         self._waiting.append((now, row))
-        on_device = len(self._waiting) > 1 or any(type(value) not in (float, int) for value in row.values())
+        on_device = len(self._waiting) > 1 or not _PLAIN.issuperset(map(type, row.values()))
         if evaluation:
             self.epochs.add_evaluation(evaluation)
         if not on_device or last or evaluation or now - self._fetched >= FETCH_SECONDS:
@@ -66,7 +67,7 @@ class MetricsLog:
             _fetch([row for _, row in waiting])
             self._fetched = self._clock()
         for made, row in waiting:
-            for key, value in row.items():
+            for key, value in () if math.isfinite(sum(row.values())) else row.items():
                 if not math.isfinite(value) and (keys.is_loss(key) or (key == keys.main_loss(row) and value != value)):
                     raise NonFinite(f"At step {row['step']}, {key} is {value}.")
             self.digest, self._last_line = self.whole_digest(), rows.encode(row)
@@ -144,6 +145,8 @@ def _fetch(waiting: list[Row]) -> None:
         for key, value in row.items():
             if isinstance(value, torch.Tensor):
                 by_device[value.device].append((row, key))
+            elif type(value) not in _PLAIN:
+                row[key] = float(value)
     for places in by_device.values():
         values = torch.stack([row[key].float().reshape(()) for row, key in places]).tolist()
         for (row, key), value in zip(places, values, strict=True):

@@ -22,12 +22,14 @@ class LoopState:
         self._state = state
         self.stepped: set[str] = set()  # the optimizers that stepped in the last step that has ended
         self.stepping: set[str] = set()  # and those that have since
+        self._first: Any = None  # optimizer
         self.used_lr: float | None = None  # the first optimizer's, at its latest step
 
     def watch(self, names: list[str], hooks: contextlib.ExitStack) -> None:
         for name in (name for name in names if self._state.kinds[name] == "optimizer"):
             hook = functools.partial(self._note_step, name, first=name == next(iter(self._optimizers())))
             optimizer = self._state.objects[name]
+            self._first = self._first or optimizer
             for one in (optimizer, *optimizers.wrapped(optimizer).values()):
                 with contextlib.suppress(AttributeError):  # a stand-in that never ran Optimizer's constructor
                     hooks.callback(one.register_step_post_hook(hook).remove)
@@ -41,8 +43,8 @@ class LoopState:
         return self._state.of_kind("optimizer")
 
     def lr(self) -> float | None:
-        first = next(iter(self._optimizers().values()), None)
-        return float(first.param_groups[0]["lr"]) if first and "lr" in first.param_groups[0] else None
+        lr = self._first.param_groups[0].get("lr") if self._first else None
+        return None if lr is None else float(lr)
 
     def end_step(self) -> dict[str, float]:
         """Gives what is logged for the loop."""

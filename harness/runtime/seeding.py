@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 import xxhash
+from numpy.random import get_bit_generator, set_bit_generator  # type: ignore[attr-defined]
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _LEAVES = (logging.Logger, int, float, str, bytes, type, types.ModuleType, types.FunctionType, torch.Tensor, np.ndarray)
@@ -35,21 +36,21 @@ _spares: list[np.random.MT19937] = []
 def preserved() -> Iterator[None]:
     """Leave the host's global generators as they were. Whatever draws from them meanwhile has to seed them."""
     # Copying NumPy's state out and back takes 450 us, and swapping its generator 2.
-    theirs, spare = np.random.get_bit_generator(), _spares.pop() if _spares else np.random.MT19937()
+    theirs, spare = get_bit_generator(), _spares.pop() if _spares else np.random.MT19937()
     states = torch.get_rng_state(), random.getstate()
-    np.random.set_bit_generator(spare)
+    set_bit_generator(spare)
     try:
         yield
     finally:
         torch.set_rng_state(states[0])
         random.setstate(states[1])
-        np.random.set_bit_generator(theirs)
+        set_bit_generator(theirs)
         _spares.append(spare)
 
 
 def drop_cached_normal() -> None:
     """NumPy makes normal numbers in pairs and keeps the second, which `preserved` loses."""
-    np.random.set_bit_generator(np.random.get_bit_generator())
+    set_bit_generator(get_bit_generator())
 
 
 class Seeder:
