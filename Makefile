@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := -m pytest --numprocesses 2
 
-.PHONY: train test test-slow test-device test-windows test-ipex lint
+.PHONY: train test test-slow test-long test-device test-windows test-ipex lint
 
 train: .venv/installed-for-training
 	$(BIN)/python -m harness train $(ARGS)
@@ -12,7 +12,11 @@ test: .venv/installed
 
 # torchrun, the sweep plugins, real images, random kills and installing from a wheel
 test-slow: .venv/installed
-	$(BIN)/python $(PYTEST) -m slow
+	$(BIN)/python $(PYTEST) -m "slow and not long"
+
+# Those that take minutes each, which CI has no time for
+test-long: .venv/installed
+	$(BIN)/python $(PYTEST) -m long
 
 # On the simulated devices, and on each GPU that is present
 test-device: .venv/installed

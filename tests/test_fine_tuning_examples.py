@@ -28,6 +28,7 @@ def killed_once(step):
 
 
 @needs("HARNESS_CIFAR10", "a folder with CIFAR-10")
+@pytest.mark.long
 def test_imbalanced_images():
     from sklearn.metrics import f1_score
 

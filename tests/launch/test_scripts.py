@@ -85,6 +85,7 @@ def test_three_ranks_with_plain_ddp_are_told_what_to_change():
     )
 
 
+@pytest.mark.long
 def test_the_gpt_example_on_two_ranks_survives_three_kills():
     words = (ROOT / "examples/gpt.py", ROOT / "README.md", "120")
     python(*torchrun(2, *words))

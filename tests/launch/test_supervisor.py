@@ -66,6 +66,7 @@ def test_crashes_that_come_sooner_than_checkpoints_still_leave_progress(straight
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_mlp_noise_with_default_settings_survives_a_segfault_every_2000_steps():
     harness("train", "experiment=mlp_noise", "run.dir=straight")
     harness("train", "experiment=mlp_noise", "run.dir=run", plant=[("faults.segfault_every", 2000)])

@@ -84,6 +84,7 @@ def test_fsdp_restores_the_rate_the_moments_and_the_step_counts():
     assert column("run", "train/lr")[-2:] == [0.2, 0.1] and seams("run") == ["restored"]
 
 
+@pytest.mark.long
 def test_two_agents_as_two_nodes_share_one_folder_and_stop_together():
     def nodes(**environment):
         shared = meeting()

@@ -1,9 +1,13 @@
+import os
 import signal
 from pathlib import Path
+
+import torch
 
 from support import (
     assert_same,
     harness,
+    own_loop,
     rows,
     status,
     tiny,
@@ -35,3 +39,11 @@ def test_a_seam_counts_even_if_its_attempts_start_was_never_recorded():
     lines = Path("run/attempts.jsonl").read_text().splitlines(keepends=True)
     Path("run/attempts.jsonl").write_text("".join(line for line in lines if '"start", "attempt": 2' not in line))
     assert "is broken" in harness("check", "run", status=1).text
+
+
+def test_the_rows_are_on_the_disk_before_their_checkpoint_is_committed(monkeypatch):
+    events, sync, replace = [], os.fsync, os.replace
+    monkeypatch.setattr(os, "fsync", lambda fd: events.append(Path(f"/proc/self/fd/{fd}").readlink().name) or sync(fd))
+    monkeypatch.setattr(os, "replace", lambda old, new: events.append(Path(new).name) or replace(old, new))
+    own_loop(model := torch.nn.Linear(4, 1), torch.optim.SGD(model.parameters(), 0.1), epochs=1)
+    assert "metrics.jsonl" in events[events.index("step-00000000") : events.index("step-00000002")]

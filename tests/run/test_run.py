@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import math
 import os
 import random
@@ -13,6 +14,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from harness import InputError, Run, RunError
+from harness.runtime.ranks import Ranks
 
 from support import (
     PROJECT,
@@ -243,3 +245,14 @@ def test_a_nan_in_a_loss_of_another_name_stops_the_run():
         run.track(model=nn.Linear(1, 1))
         while run.step < 9:
             run.end_step(mse=math.nan if run.step == 2 else 1.0)
+
+
+def test_each_rank_draws_its_own_numbers_in_a_step():
+    def draw(rank):
+        options = dataclasses.replace(Run(f"run{rank}").options, script=False, ranks=Ranks(rank))
+        options.folder.path.mkdir()
+        with Run.of(options) as run:
+            run.track(model=nn.Linear(1, 1)), run.begin()
+            return torch.rand(()).item()
+
+    assert draw(0) != draw(1)

@@ -155,6 +155,7 @@ def test_a_gan_resumes_both_optimizers_and_schedulers():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_compiled_run_resumes_and_writes_plain_keys(straight):
     tiny("run", "trainer.compile=true", "model._target_=mine.Viewing", "trainer.stop_at=9")
     tiny("run", "trainer.compile=true", "model._target_=mine.Viewing")
@@ -164,6 +165,7 @@ def test_a_compiled_run_resumes_and_writes_plain_keys(straight):
 
 @pytest.mark.slow
 @needs("HARNESS_CIFAR10", "a folder with CIFAR-10")
+@pytest.mark.long
 def test_resnet50_on_real_images_survives_a_kill():
     recipe = ("train", "experiment=resnet50_cifar10_224", "data.size=32", "data.batch_size=32", "data.crop=4")
     recipe += (f"data.root={os.environ['HARNESS_CIFAR10']}", "trainer.max_steps=30", "checkpoint.every_steps=10")
