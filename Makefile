@@ -11,7 +11,7 @@ test: .venv/installed
 	$(BIN)/python $(PYTEST) -m "not slow"
 
 # torchrun, the sweep plugins, real images, random kills and installing from a wheel
-test-slow: .venv/installed
+test-slow: .venv/installed .venv-minio .venv-mlflow
 	$(BIN)/python $(PYTEST) -m "slow and not long"
 
 # Those that take minutes each, which CI has no time for
@@ -44,10 +44,16 @@ lint: .venv/installed
 	touch $@
 
 .venv/installed: pyproject.toml
-	$(PYTHON) install.py --venv .venv --extras dev,sweeps,ecosystem
+	$(PYTHON) install.py --venv .venv --extras dev,sweeps,ecosystem,mirror,mlflow,wandb
 	touch $@ .venv/installed-for-training
 
 .venv-ipex/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-ipex
 	.venv-ipex/bin/python -m pip install --editable ".[dev,ipex]"
 	touch $@
+
+.venv-minio:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --channel conda-forge minio-server
+
+.venv-mlflow: | .venv/installed
+	$(BIN)/python -m pip install --no-deps --target $@ "sqlalchemy>=2"

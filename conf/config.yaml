@@ -56,6 +56,8 @@ eval:
 log:
   progress: true
   tensorboard: true
+  mlflow: null          # a tracking URI, such as http://localhost:5000 or sqlite:///mlflow.db
+  wandb: null           # a project, or TEAM/PROJECT
 
 recovery:
   enabled: true             # false trains in this process, for debuggers
@@ -67,6 +69,7 @@ recovery:
 run:
   root: runs
   dir: null             # use exactly this folder
+  mirror: null          # a copy that outlives the machine: s3://, gs://, az:// or file://
   sweep: null           # filled in by a sweep: the values that this job was given
   data_version: 2       # 1 in older runs, whose validation split follows their seed
 

@@ -1,5 +1,6 @@
 """A PyTorch trainer whose runs continue bit for bit after a kill, and show the evidence."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from harness.runtime.errors import InputError, RunError
@@ -14,12 +15,6 @@ __all__ = ["InputError", "Run", "RunError", "load"]
 
 def __getattr__(name: str) -> Any:
     # These need torch, which the commands that only read a run must not pay for.
-    if name == "Run":
-        from harness.run.run import Run
-
-        return Run
-    if name == "load":
-        from harness.training.inference import load
-
-        return load
+    if module := {"Run": "harness.run.run", "load": "harness.training.inference"}.get(name):
+        return getattr(importlib.import_module(module), name)
     raise AttributeError(f"module 'harness' has no attribute {name!r}")

@@ -3,7 +3,8 @@ _kind_: cifar10
 url: https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz
 size: 32            # images are resized to this
 crop: 4             # shift each training image by up to this many pixels
-flip: true
+padding: zeros      # or reflect: what a shift brings into view
+flip: true          # mirror half at random; alternate mirrors each image in every other epoch
 mean: [0.4914, 0.4822, 0.4465]
 std: [0.2470, 0.2435, 0.2616]
 batch_size: 128     # of one update, over all ranks and micro-batches

@@ -3,7 +3,8 @@ _kind_: fashion_mnist
 url: http://fashion-mnist.s3-website.eu-central-1.amazonaws.com
 size: 28            # images are resized to this
 crop: 0             # shift each training image by up to this many pixels
-flip: false
+padding: zeros      # or reflect: what a shift brings into view
+flip: false         # mirror half at random; alternate mirrors each image in every other epoch
 mean: [0.2860]
 std: [0.3530]
 batch_size: 128     # of one update, over all ranks and micro-batches

@@ -9,7 +9,9 @@ from harness.config import schema
 from harness.config.settings import compare_flat, differences
 from harness.evidence import check, tables
 from harness.evidence.compare import Comparison, Trace, compare
-from harness.run.folder import RunFolder, open_run
+from harness.run import named
+from harness.run.folder import RunFolder
+from harness.run.mirrored import Wanted
 from harness.runtime import console
 from harness.runtime.errors import InputError
 
@@ -22,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    folder = open_run(arguments.run)
-    other = open_run(arguments.against) if arguments.against else None
+    folder = named.run(arguments.run, Wanted(logs=True, checkpoints="all"))
+    other = named.run(arguments.against, Wanted(logs=True)) if arguments.against else None
     found, more = check.check(folder), {}
     if not arguments.json:
         _show(folder, found)

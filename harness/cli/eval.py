@@ -11,8 +11,7 @@ from pathlib import Path
 from harness.cli import configuring, heavy_imports, printing
 from harness.config.settings import is_own_loop
 from harness.launch.saved_runs import trainer_settings
-from harness.run import recipe
-from harness.run.folder import run_around
+from harness.run import named, recipe
 from harness.runtime import console
 from harness.runtime.errors import InputError
 
@@ -25,8 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    path = Path(arguments.path).expanduser()
-    owner = run_around(path)
+    path, owner = Path(arguments.path).expanduser(), named.run_around(arguments.path)
     base = trainer_settings(owner) if owner and not is_own_loop(recipe.settings_of(owner)) else None
     config = configuring.composer(arguments, base).config(arguments.overrides)
     typed = configuring.typed_keys(arguments.overrides)
@@ -38,12 +36,12 @@ def run(arguments: argparse.Namespace) -> int:
         from harness.run import choose
         from harness.training import eval_checkpoint
 
-    found = choose.checkpoint_at(path, arguments.best)
+    found = choose.checkpoint_at(arguments.path, arguments.best)
     with console.showing(logging.WARNING if arguments.json else logging.INFO):
         scores = eval_checkpoint.evaluate_checkpoint(config, found or path)
     if arguments.json:
         printing.as_json({"step": found.manifest.step if found else None, **scores})
     else:
-        console.say(f"{found.folder if found else path}")
+        console.say(f"{owner}, step {found.manifest.step}" if owner and found else str(path))
         printing.table([["metric", "value"], *([key, f"{value:.6g}"] for key, value in scores.items())])
     return 0

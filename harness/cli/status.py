@@ -2,13 +2,14 @@
 
 import argparse
 from pathlib import Path
+from typing import Any
 
 from harness.cli import printing
 from harness.config.settings import is_own_loop
 from harness.evidence import tables
-from harness.run import seeds, status
+from harness.run import named, seeds, status
 from harness.run.folder import RunFolder, runs_under
-from harness.runtime import console
+from harness.runtime import console, urls
 from harness.runtime.errors import InputError
 
 
@@ -18,14 +19,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    path = Path(arguments.path or "runs").expanduser()
-    if arguments.path and not path.is_dir():
+    name = arguments.path or "runs"
+    path, is_url = Path(name).expanduser(), urls.is_url(name)
+    if arguments.path and not (is_url or path.is_dir()):
         raise InputError(f"There is no folder {path}. Give a run, or a folder of runs.")
-    if (folder := RunFolder(path)).is_run():
-        found = status.of(folder)
-        printing.as_json(found) if arguments.json else _show(folder, found)
+    folders = named.runs(name) if is_url else runs_under(path)
+    statuses = [status.of(one) for one in folders]
+    if folders and (folders[0].url == name.rstrip("/") or folders[0].path == path):
+        printing.as_json(statuses[0]) if arguments.json else _show(folders[0], statuses[0])
         return 0
-    statuses = [status.of(one) for one in runs_under(path)]
     if arguments.json:
         groups = {run: group for group in seeds.groups(statuses) for run in group.runs}
         for one in statuses:
@@ -50,6 +52,17 @@ def _show(folder: RunFolder, found: status.Status) -> None:
     print()
     printing.table(tables.attempts(found))
     console.say(f"\nCheckpoints: {console.some(map(str, found['checkpoints']), 20) or 'none'}")
+    if found["mirror"]:
+        console.say(_mirror(found["mirror"], remote=bool(folder.url)))
     if found["state"] not in ("running", "finished"):
         how = folder.resume_command()
         console.say(f"To continue: {'run its script again' if is_own_loop(folder.settings()) else how}")
+
+
+def _mirror(mirror: dict[str, Any], remote: bool) -> str:
+    if mirror["step"] is None:
+        return f"Mirror: {mirror['url']} has no checkpoint yet. {mirror['problem'] or ''}".rstrip()
+    behind = console.count(mirror["steps_behind"], "step")
+    lag = "" if remote else f", {behind} behind the newest checkpoint" if mirror["steps_behind"] else ", up to date"
+    sent = f"last written {console.duration(mirror['seconds_ago'])} ago"
+    return f"Mirror: {mirror['url']} has step {mirror['step']}{lag}; {sent}. {mirror['problem'] or ''}".rstrip()

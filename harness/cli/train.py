@@ -71,14 +71,13 @@ def run(arguments: argparse.Namespace) -> int:
         return _sweep(composer, overrides)
     config, typed = validate(resolve(composed)), configuring.typed_keys(overrides)
     with heavy_imports():
-        from harness.launch import find, process, single, torchrun
+        from harness.launch import process, single, torchrun
 
         process.preload()
     if saved_runs.under_torchrun():
         return torchrun.train(config, typed, interpolated(composed)).status
     config = single.with_forked_settings(config, typed, config.recovery.enabled)
-    folder = find.folder_for(config, interpolated(composed))
-    return single.train(single.with_retention(config, folder, typed), folder).status
+    return single.train(*single.locate(config, typed, interpolated(composed))).status
 
 
 def _complete(composer: compose.Composer, request: list[str]) -> int:

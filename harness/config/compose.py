@@ -24,7 +24,18 @@ from harness.config.validate import resolve, unknown_key, validate
 from harness.runtime import console
 from harness.runtime.errors import InputError
 
-_PATH_KEYS = ("resume", "fork", "init_from", "name", "run.dir", "run.root", "data.root", "data.path", "data.target")
+_PATH_KEYS: tuple[str, ...] = (
+    "resume",
+    "fork",
+    "init_from",
+    "name",
+    "run.dir",
+    "run.root",
+    "data.root",
+    "data.path",
+    "data.target",
+)
+_PATH_KEYS += ("run.mirror", "log.mlflow", "log.wandb")
 _OPEN_KEYS = ("eval.metrics.", "optimizer.groups.", "data.sampler.", "data.collate_fn.", "data.val_collate_fn.")
 
 

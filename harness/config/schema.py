@@ -12,8 +12,8 @@ NUMERICS = "numerics"  # how it is computed: may change, and the bits with it
 OPERATIONS = "operations"  # everything that moves no bit
 
 
-def setting(kind: str = RECIPE) -> Any:
-    return field(metadata={"class": kind})
+def setting(kind: str = RECIPE, **options: Any) -> Any:
+    return field(metadata={"class": kind}, **options)
 
 
 class Range:
@@ -54,9 +54,8 @@ class RunConfig(Section):
     root: str = setting(OPERATIONS)  # new runs go to <root>/<name>/
     dir: str | None = setting(OPERATIONS)  # use exactly this folder instead
     sweep: dict[str, Any] | None = setting(OPERATIONS)  # the values that a sweep gave this job
-    data_version: Literal[1, 2] = setting(
-        OPERATIONS
-    )  # of the rules for splitting and ordering data; a run keeps its own
+    mirror: str | None = setting(OPERATIONS)  # the URL of a copy that outlives the machine
+    data_version: Literal[1, 2] = setting(OPERATIONS)  # of the rules for splitting and ordering data
 
 
 @dataclass
@@ -100,6 +99,8 @@ class EvalConfig(Section):
 class LogConfig(Section):
     progress: bool = setting(OPERATIONS)  # show progress in the terminal
     tensorboard: bool = setting(OPERATIONS)  # write event files
+    mlflow: str | None = setting(OPERATIONS, default=None)  # a tracking URI
+    wandb: str | None = setting(OPERATIONS, default=None)  # a project
 
 
 @dataclass
@@ -160,6 +161,12 @@ class ResNet50(Section):
 
 
 @dataclass
+class Airbench(Section):
+    widths: list[Count] = setting()  # of its blocks, each of which halves the image
+    views: Literal[1, 2, 6] = setting()  # that evaluation averages
+
+
+@dataclass
 class Torchvision(Section):
     name: str = setting()  # one of torchvision's classifiers
     weights: str | None = setting()  # DEFAULT, or another of its names for them; null is random
@@ -206,7 +213,8 @@ class Images(Data):
     url: str = setting(OPERATIONS)  # where to download from
     size: Count = setting()  # images are resized to this
     crop: Whole = setting()  # shift each training image by up to this many pixels
-    flip: bool = setting()  # mirror half of the training images
+    padding: Literal["zeros", "reflect"] = setting()  # what a shift brings into view
+    flip: bool | Literal["alternate"] = setting()  # mirror half of the training images, or each in every other epoch
     mean: list[Number] = setting()  # subtracted from each channel
     std: list[Positive] = setting()  # each channel is then divided by this
 
@@ -271,6 +279,16 @@ class Adam(Grouped):
 
 
 @dataclass
+class Muon(Grouped):
+    lr: NonNegative = setting()  # the learning rate
+    momentum: Fraction = setting()  # Nesterov's
+    weight_decay: NonNegative = setting()  # decoupled
+    orthogonalize: bool = setting()  # the updates to matrices and filters
+    iterations: Count = setting()  # of Newton-Schulz
+    renormalize: bool = setting()  # give those weights rows of length 1, on average, before each update
+
+
+@dataclass
 class Constant(Section):
     warmup_steps: Whole = setting()  # the learning rate rises linearly over these
 
@@ -319,6 +337,7 @@ GROUPS: dict[str, dict[str, type]] = {
         "mlp": Mlp,
         "resnet20": NoOptions,
         "resnet50": ResNet50,
+        "airbench": Airbench,
         "torchvision": Torchvision,
         "gan": Gan,
         "custom": Imported,
@@ -340,7 +359,7 @@ GROUPS: dict[str, dict[str, type]] = {
         "gan": NoOptions,
         "custom": Imported,
     },
-    "optimizer": {"sgd": Sgd, "adam": Adam, "adamw": Adam, "custom": Imported},
+    "optimizer": {"sgd": Sgd, "adam": Adam, "adamw": Adam, "muon": Muon, "custom": Imported},
     "scheduler": {
         "constant": Constant,
         "cosine": Cosine,

@@ -13,6 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 from harness.config import schema, yaml_files
 from harness.config.schema import Config
 from harness.config.settings import DATA_ROOT, Settings, flatten, kind_of, options_of, seconds_in, show, with_defaults
+from harness.runtime import urls
 from harness.runtime.errors import InputError
 
 _WORDS = {"integer": "a whole number", "number": "a number", "boolean": "true or false", "string": "text"}
@@ -176,8 +177,11 @@ def _check_together(config: Config) -> None:
         if value == "":
             raise InputError(f"{key} is empty. Give a path, or leave it out.")
     for key, value in {"run.root": config.run.root, "run.dir": config.run.dir}.items():
-        if re.match(r"[A-Za-z][\w+.-]+://", value or ""):
-            raise InputError(f"{key}={value} is a URL, and a run is written to a folder. Give a path.")
+        if urls.is_url(value):
+            raise InputError(f"{key} is a URL, and a run is written to a folder. Give a path, and run.mirror the URL.")
+    if config.run.mirror is not None:
+        config.run.mirror = urls.of_store("run.mirror", config.run.mirror)
+    check_trackers(config.log, "log.")
     if config.trainer.max_time is not None and seconds_in(config.trainer.max_time) is None:
         raise InputError(f"trainer.max_time must be seconds, or such as 1h30m, not {config.trainer.max_time}.")
     if config.fork and config.init_from:
@@ -191,3 +195,14 @@ def _check_together(config: Config) -> None:
         )
     if config.ipex and (config.strategy == "fsdp" or config.precision == "fp16"):
         raise InputError("ipex=true works with neither strategy=fsdp nor precision=fp16. Drop one of them.")
+
+
+def check_trackers(log: schema.LogConfig, prefix: str) -> None:
+    if log.mlflow is not None:
+        urls.require_no_credentials(f"{prefix}mlflow", log.mlflow)
+        if log.mlflow.startswith("file:") or not (urls.is_url(log.mlflow) or log.mlflow == "databricks"):
+            raise InputError(
+                f"{prefix}mlflow must be a server's URL, or such as sqlite:///mlflow.db, not {log.mlflow}."
+            )
+    if log.wandb is not None and not re.fullmatch(r"([^/\\#?%:]+/)?[^/\\#?%:]{1,128}", log.wandb):
+        raise InputError(f"{prefix}wandb must be PROJECT or TEAM/PROJECT, without any of \\#?%: in it.")

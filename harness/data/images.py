@@ -56,6 +56,8 @@ class Images:
         indices, moves = torch.from_numpy(order).to(self._device), None
         if epoch is not None and (self._options.crop or self._options.flip):
             drawn = self._moves(len(self), "augmentation", epoch)[order]
+            if self._options.flip == "alternate":
+                drawn[:, 2] = self._moves(len(self), "augmentation", 0)[order, 2] ^ (epoch % 2)
             if again.any():
                 drawn[again > 0] = self._moves(int((again > 0).sum()), "repeats", epoch)
             moves = torch.from_numpy(drawn).to(self._device)
@@ -69,17 +71,20 @@ class Images:
         """For each image: the top and left of its crop, and whether it is mirrored."""
         draw = seeding.generator(self._seed, *labels)
         corners = draw.randint(2 * self._options.crop + 1, size=(count, 2), dtype=np.int64)
-        mirrored = draw.randint(2, size=(count, 1), dtype=np.int64) * self._options.flip
+        mirrored = draw.randint(2, size=(count, 1), dtype=np.int64) * bool(self._options.flip)
         return np.hstack([corners, mirrored])
 
     def _augment(self, pixels: torch.Tensor, moves: torch.Tensor) -> torch.Tensor:
         count, side, _, channels = pixels.shape
         margin = self._options.crop
-        wide = side + 2 * margin
-        padded = F.pad(pixels, (0, 0, margin, margin, margin, margin))
         along = torch.arange(side, device=self._device)
-        rows = torch.arange(count, device=self._device)[:, None] * wide + moves[:, 0:1] + along
-        columns = moves[:, 1:2] + torch.where(moves[:, 2:3] > 0, side - 1 - along, along)
+        rows, columns = moves[:, 0:1] + along, moves[:, 1:2] + torch.where(moves[:, 2:3] > 0, side - 1 - along, along)
+        if self._options.padding == "reflect":
+            wide, padded = side, pixels
+            rows, columns = (side - 1 - (side - 1 - (one - margin).abs()).abs() for one in (rows, columns))
+        else:
+            wide, padded = side + 2 * margin, F.pad(pixels, (0, 0, margin, margin, margin, margin))
+        rows = torch.arange(count, device=self._device)[:, None] * wide + rows
         strips = padded.view(count * wide, wide * channels).index_select(0, rows.view(-1))
         picks = (columns[:, :, None] * channels + torch.arange(channels, device=self._device)).view(count, 1, -1)
         return strips.view(count, side, -1).gather(2, picks.expand(-1, side, -1)).view(pixels.shape)

@@ -36,13 +36,13 @@ def folder_for(config: Config, interpolated: Collection[str] = ()) -> RunFolder:
         folder = open_run(named)
         if config.run.dir and Path(config.run.dir).expanduser().resolve() != folder.path.resolve():
             raise InputError(f"resume={named} and run.dir={config.run.dir} name different folders. Drop one.")
-        return _same_recipe(folder, settings)
+        return same_recipe(folder, settings)
     if config.run.dir:
         return _in_dir(RunFolder(Path(config.run.dir).expanduser()), mode, settings)
 
     home = Path(config.run.root).expanduser() / config.name
     runs = list(_runs_in(home))
-    same = [run for run, saved in runs if not _identity_differences(saved, settings)]
+    same = [run for run, saved in runs if not identity_differences(saved, settings)]
     if same and mode != "false":
         return max(same, key=_birth)
     if mode == "true" and config.run.sweep is None:
@@ -51,14 +51,14 @@ def folder_for(config: Config, interpolated: Collection[str] = ()) -> RunFolder:
         how = max(unfinished, key=_birth).resume_command()
         console.warn(f"This starts a new run, and an unfinished one has the same recipe. To continue that: {how}")
     for run, saved in runs if mode == "auto" and interpolated and config.run.sweep is None else ():
-        changed = _identity_differences(saved, settings)
+        changed = identity_differences(saved, settings)
         if all(one.key in interpolated for one in changed) and not is_finished(run) and not run.in_use():
             console.warn(
                 f"This starts a new run, although {run} is unfinished and differs only in what is interpolated: "
                 f"{console.some(map(str, changed))}. If this job was to continue it, give that a fixed value."
             )
             break
-    return _new_folder(home, config.run.sweep)
+    return new_folder(home, config.run.sweep)
 
 
 def is_finished(folder: RunFolder) -> bool:
@@ -69,7 +69,7 @@ def _in_dir(folder: RunFolder, mode: str, settings: Settings) -> RunFolder:
     if folder.is_run():
         if mode == "false":
             raise InputError(f"{folder} holds a run already. Add resume=true to continue it, or change run.dir.")
-        return _same_recipe(folder, settings)
+        return same_recipe(folder, settings)
     if mode == "true":
         raise InputError(f"There is no run at {folder}. Correct run.dir, or start one there with resume=auto.")
     if not folder.is_vacant():
@@ -77,7 +77,7 @@ def _in_dir(folder: RunFolder, mode: str, settings: Settings) -> RunFolder:
     return folder
 
 
-def _same_recipe(folder: RunFolder, settings: Settings) -> RunFolder:
+def same_recipe(folder: RunFolder, settings: Settings) -> RunFolder:
     if is_own_loop(saved := recipe.settings_of(folder)):
         raise InputError(f"{folder} was made by a script's own loop, and only that script can continue it.")
     if changed := differences(saved, settings, schema.RECIPE):
@@ -120,7 +120,7 @@ def _runs_in(home: Path) -> Iterator[tuple[RunFolder, Settings]]:
             yield run, with_defaults(saved)
 
 
-def _identity_differences(saved: Settings, settings: Settings) -> list[Difference]:
+def identity_differences(saved: Settings, settings: Settings) -> list[Difference]:
     swept = saved["run"]["sweep"], settings["run"]["sweep"]
     found = differences(saved, settings, schema.RECIPE)
     if (swept[0] is None) != (swept[1] is None):
@@ -143,7 +143,7 @@ def _no_such_run(home: Path, runs: list[tuple[RunFolder, Settings]], settings: S
         others = sorted({run.path.parent.name for run in runs_under(home.parent)})
         named = f" There are runs named: {console.some(others)}." if others else ""
         return f"There is no run to resume in {home}.{named} {start}"
-    compared = [(run, _identity_differences(saved, settings)) for run, saved in runs]
+    compared = [(run, identity_differences(saved, settings)) for run, saved in runs]
     nearest = sorted(compared, key=lambda pair: (len(pair[1]), -_birth(pair[0])))[:3]
     lines = [f"No run in {home} has this recipe. {start} The nearest, with what would change:"]
     lines += [f"  {run}: {console.some(map(str, changed), 6)}" for run, changed in nearest]
@@ -151,12 +151,16 @@ def _no_such_run(home: Path, runs: list[tuple[RunFolder, Settings]], settings: S
     return "\n".join([*lines, _remedies(nearest[0][0], changed, settings)])
 
 
-def _new_folder(home: Path, swept: dict[str, Any] | None) -> RunFolder:
+def new_folder(home: Path, swept: dict[str, Any] | None) -> RunFolder:
     if swept is None:
         return RunFolder(home / f"{datetime.datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
+    name = job_name(swept)
+    folders = (RunFolder(home / (name if number == 1 else f"{name}_{number}")) for number in itertools.count(1))
+    return next(folder for folder in folders if folder.is_vacant() and not folder.in_use())
+
+
+def job_name(swept: dict[str, Any]) -> str:
     short = [key.rpartition(".")[2] for key in swept]
     labels = short if len(set(short)) == len(short) else list(swept)
     words = (f"{label}-{show(value).strip('[]')}" for label, value in zip(labels, swept.values(), strict=True))
-    name = re.sub(r"[^A-Za-z0-9_.+-]+", "-", "_".join(words))[:120].strip(".-") or "job"
-    folders = (RunFolder(home / (name if number == 1 else f"{name}_{number}")) for number in itertools.count(1))
-    return next(folder for folder in folders if folder.is_vacant() and not folder.in_use())
+    return re.sub(r"[^A-Za-z0-9_.+-]+", "-", "_".join(words))[:120].strip(".-") or "job"

@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 from harness.run import provenance
 from harness.run.ending import Ending, cause_of_exit, ending_of, stopped_by
 from harness.runtime import clock, console, devices, signals, torch_private
-from harness.runtime.errors import HarnessError, RunError
+from harness.runtime.errors import HarnessError, RunError, Superseded
 from harness.runtime.heartbeat import Heartbeat, Watchdog
 
 if sys.platform == "win32":
@@ -63,6 +63,8 @@ def reported(work: Callable[[], object], log: Path | None = None) -> Ending:
             ending = ending_of(error)
             if isinstance(error, bdb.BdbQuit):
                 console.error("A debugger has no terminal under the supervisor. Add recovery.enabled=false.")
+            elif isinstance(error, Superseded):
+                pass  # the launcher says so, once its uploader has ended
             elif isinstance(error, HarnessError):
                 console.error(str(error))
             elif ending.state == "failed":

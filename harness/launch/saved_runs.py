@@ -2,13 +2,12 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from harness.config.settings import Settings, is_own_loop, with_defaults
 from harness.config.validate import validate
-from harness.run import recipe
-from harness.run.folder import RunFolder, open_run, run_around
+from harness.run import named, recipe
+from harness.run.folder import RunFolder
 from harness.runtime.errors import InputError
 
 
@@ -34,13 +33,13 @@ def trainer_settings(folder: RunFolder) -> Settings:
 def base_for(typed: Mapping[str, Any]) -> Settings | None:
     """The settings of the run that `resume=` or `fork=` names, if either does."""
     if path := named_run(typed.get("resume")):
-        settings = trainer_settings(open_run(path))
-        settings["run"]["dir"] = None
+        settings = trainer_settings(folder := named.run(path))
+        settings["run"].update(dir=None, mirror=folder.url or settings["run"]["mirror"])
         return settings
-    parent = run_around(Path(str(typed["fork"])).expanduser()) if typed.get("fork") else None
+    parent = named.run_around(str(typed["fork"])) if typed.get("fork") else None
     if parent and not is_own_loop(recipe.settings_of(parent)):
         settings = trainer_settings(parent)
         settings.update(init_from=None, init_skip=[])
-        settings["run"].update(dir=None, sweep=None)
+        settings["run"].update(dir=None, sweep=None, mirror=None)
         return settings
     return None

@@ -12,19 +12,22 @@ from harness.config import schema
 from harness.config.schema import Config
 from harness.config.settings import differences, settings_of, with_defaults
 from harness.config.validate import validate
-from harness.launch import find, process, remedies, supervisor
+from harness.launch import find, find_mirrored, process, remedies, supervisor
 from harness.launch.saved_runs import named_run
-from harness.run import recipe
+from harness.run import recipe, uploaders
 from harness.run.ending import FINISHED, Ending
 from harness.run.folder import RunFolder
-from harness.runtime import console
+from harness.runtime import console, urls
 from harness.runtime.errors import InputError
 from harness.runtime.heartbeat import Heartbeat
 from harness.runtime.ranks import Ranks
 from harness.training import fork_optimizer, trainer
 
-_RETENTION = (
+_REMEMBERED = (
     "run.data_version",
+    "run.mirror",
+    "log.mlflow",
+    "log.wandb",
     "checkpoint.keep_last",
     "checkpoint.keep_every",
     "checkpoint.keep_best",
@@ -47,12 +50,24 @@ def _forked_optimizer(config: Config, typed: Collection[str]) -> dict[str, Any]:
         return fork_optimizer.optimizer_settings(config, typed)
 
 
-def with_retention(config: Config, folder: RunFolder, typed: Collection[str]) -> Config:
-    """A command that is silent on what to keep must not prune what the run was told to keep."""
+def locate(
+    config: Config, typed: Collection[str], interpolated: Collection[str] = (), known: RunFolder | None = None
+) -> tuple[Config, RunFolder]:
+    """The run's folder, and the config as it is for that run."""
+    if config.run.mirror or urls.is_url(config.resume):
+        resuming = dataclasses.replace(config, resume="auto") if known else config
+        config, folder, copy = find_mirrored.folder_for(resuming, interpolated)
+    else:
+        folder = copy = known or find.folder_for(config, interpolated)
+    return _with_remembered(config, copy, typed), folder
+
+
+def _with_remembered(config: Config, folder: RunFolder, typed: Collection[str]) -> Config:
+    """A command that is silent on what to keep, or where to send it, must not undo what the run was told."""
     if not folder.is_run():
         return config
     settings, saved, usual = dataclasses.asdict(config), with_defaults(recipe.settings_of(folder)), with_defaults({})
-    for name in _RETENTION:
+    for name in _REMEMBERED:
         section, key = name.split(".")
         if name not in typed and settings[section][key] == usual[section][key]:
             settings[section][key] = saved[section][key]
@@ -60,18 +75,19 @@ def with_retention(config: Config, folder: RunFolder, typed: Collection[str]) ->
 
 
 @contextlib.contextmanager
-def claimed(folder: RunFolder, config: Config) -> Iterator[bool]:
-    """Hold the folder's lock, with a run in it. Gives whether there is anything left to train."""
+def claimed(folder: RunFolder, config: Config, heartbeat: Heartbeat) -> Iterator[bool]:
+    """Hold the folder's lock and its mirror, with a run in them. Gives whether there is anything left to train."""
     existed = folder.is_run()
     with folder.locked():
         if folder.is_run() and not existed:
             raise InputError(f"Another process has just started a run in {folder}. Run the command again.")
-        if not existed:
-            try:
-                folder.create(settings_of(config))
-            except OSError as problem:
-                raise InputError(f"Cannot write to {folder}: {problem}. Choose a folder with room.") from None
-        yield not _is_done(folder, config)
+        with uploaders.running(folder, config.run.mirror, config.log, config.checkpoint, heartbeat):
+            if not folder.is_run():
+                try:
+                    folder.create(settings_of(config))
+                except OSError as problem:
+                    raise InputError(f"Cannot write to {folder}: {problem}. Choose a folder with room.") from None
+            yield not _is_done(folder, config)
 
 
 def _is_done(folder: RunFolder, config: Config) -> bool:
@@ -108,13 +124,14 @@ def require_single(config: Config) -> None:
 
 def train(config: Config, folder: RunFolder, watcher: supervisor.Supervisor | None = None) -> Ending:
     require_single(config)
-    with claimed(folder, config) as unfinished:
+    watcher = watcher or supervisor.Supervisor(config, folder, functools.partial(attempt, folder))
+    with claimed(folder, config, watcher.heartbeat) as unfinished:
         if not unfinished:
             return FINISHED
         if config.recovery.enabled:
-            return (watcher or supervisor.Supervisor(config, folder, functools.partial(attempt, folder))).run()
+            return watcher.run()
         unsupervised(config)
-        return crash_shown(process.reported(lambda: attempt(folder, config, Heartbeat()), folder.log), folder)
+        return crash_shown(process.reported(lambda: attempt(folder, config, watcher.heartbeat), folder.log), folder)
 
 
 def unsupervised(config: Config) -> None:

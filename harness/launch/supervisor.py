@@ -31,7 +31,7 @@ class Supervisor:
     ) -> None:
         """`also_stop` gives a signal that arrived elsewhere. With `fresh`, no attempt is forked."""
         self._config, self._folder, self._work, self._also_stop, self._fresh = (config, folder, work, also_stop, fresh)
-        self._heartbeat = process.shared_heartbeat()
+        self.heartbeat = process.shared_heartbeat()
         self.signals = signals.StopSignals(self._quit)
         self._child: process.Child | None = None
         self._impatient = False
@@ -54,14 +54,14 @@ class Supervisor:
                 self._folder.require_ours()
                 before = set(store.steps(self._folder.checkpoints))
                 work = functools.partial(self._work, self._config)
-                self._child = process.Child(work, self._heartbeat, self._folder.log, self._fresh)
+                self._child = process.Child(work, self.heartbeat, self._folder.log, self._fresh)
                 ending = self._child.wait(self._config.recovery.hang_seconds, self._stop)
                 if ending.state != "failed":
                     self._folder.require_ours()
                 elif not self._folder.is_ours():
                     return ending
                 with console.copied_to(self._folder.log):
-                    if self._impatient or (ending.state == "stopped" and not self._heartbeat.begun):
+                    if self._impatient or (ending.state == "stopped" and not self.heartbeat.begun):
                         self._record(dataclasses.replace(ending, state="stopped", cause=history.UNSAVED))
                         break
                     self._record(ending)
@@ -80,12 +80,12 @@ class Supervisor:
             return stopped_by(self._stop() or ending.status - 128 or signal.SIGINT)
 
     def _record(self, ending: Ending) -> None:
-        restarts.record(self._folder, ending, self._heartbeat)
+        restarts.record(self._folder, ending, self.heartbeat)
 
     def _tell(self, ending: Ending, stacks: str) -> None:
         if sys.stdout.isatty():
             print(flush=True)  # past the bar that the attempt left
-        when = f"after step {self._heartbeat.step}" if self._heartbeat.begun else "while starting"
+        when = f"after step {self.heartbeat.step}" if self.heartbeat.begun else "while starting"
         stacks = stacks.partition("\n\nExtension modules")[0]
         stacks = re.sub(r"\n  File .*harness.launch.*(\n  .*)*", "", stacks)  # how the attempt was started
         console.warn(f"The attempt crashed {when} ({ending.cause})." + (f"\n{stacks}" if stacks else ""))
@@ -100,7 +100,7 @@ class Supervisor:
                 console.error(remedies.FOR_FAULT[ending.fault])
             return moved
         # A lost device often takes the process with it, before any exception.
-        self._losses += ending.fault is not None or self._heartbeat.device not in (b"", b"cpu")
+        self._losses += ending.fault is not None or self.heartbeat.device not in (b"", b"cpu")
         spent = self._fruitless > recovery.max_restarts or not recovery.max_restarts
         if self._losses >= (1 if spent else LOSSES_BEFORE_FALLBACK) and self._fall_back():
             return True
@@ -117,9 +117,9 @@ class Supervisor:
 
     def _give_up_on_memory(self) -> bool:
         last, remedy = next(reversed(self._folder.history()), None), remedies.FOR_FAULT["out of memory"]
-        device = self._heartbeat.device.decode()
-        if not (self._heartbeat.begun and last) or self._heartbeat.step < last.start_step + trial.STEPS:
-            remedy = remedies.command_that_fits(self._config, self._folder, self._heartbeat, self._stop)
+        device = self.heartbeat.device.decode()
+        if not (self.heartbeat.begun and last) or self.heartbeat.step < last.start_step + trial.STEPS:
+            remedy = remedies.command_that_fits(self._config, self._folder, self.heartbeat, self._stop)
         console.error(f"{device} is out of memory. {remedy}")
         return False
 
@@ -136,11 +136,11 @@ class Supervisor:
         return True
 
     def _fall_back(self) -> bool:
-        fallback, current = self._config.recovery.fallback_device, self._heartbeat.device.decode()
+        fallback, current = self._config.recovery.fallback_device, self.heartbeat.device.decode()
         if not fallback or fallback in (self._config.device, current):
             return False
         console.warn(f"Going on with device={fallback}, in place of {current}.")
-        self._heartbeat.device = b""
+        self.heartbeat.device = b""
         self._change(device=fallback)
         return True
 

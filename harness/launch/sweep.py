@@ -20,7 +20,7 @@ from harness.config import compose
 from harness.config.compose import Composer
 from harness.config.settings import flatten, override
 from harness.config.validate import resolve, validate
-from harness.launch import find, saved_runs, single
+from harness.launch import saved_runs, single
 from harness.launch.supervisor import Supervisor
 from harness.run import status
 from harness.run.ending import Ending, ending_of
@@ -105,9 +105,8 @@ class Job:
         flat = flatten(dataclasses.asdict(config))
         config.run.sweep = {key: flat.get(key, value) for key, value in record.values.items()}
         earlier = [RunFolder(Path(one.folder)) for one in self.desk.records(record.number) if one.folder]
-        folder = earlier[0] if earlier else find.folder_for(config)  # a requeued job has been here before
+        config, folder = single.locate(config, typed, known=next(iter(earlier), None))  # a requeued job was here before
         self.desk.write(record := dataclasses.replace(record, folder=str(folder)))
-        config = single.with_retention(config, folder, typed)
         watcher = Supervisor(config, folder, functools.partial(single.attempt, folder), self.desk.stopped)
         ending = single.train(config, folder, watcher)
         return record, ending, watcher.signals.seen | {ending.status - 128}

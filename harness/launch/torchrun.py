@@ -11,7 +11,7 @@ from collections.abc import Collection
 import torch.distributed as dist
 
 from harness.config.schema import Config
-from harness.launch import find, process, single
+from harness.launch import process, single
 from harness.run.ending import FINISHED, Ending, ending_of
 from harness.run.folder import RunFolder
 from harness.runtime import console, signals
@@ -38,9 +38,8 @@ def train(config: Config, typed: Collection[str], interpolated: Collection[str])
 
         def claim() -> tuple[Config, RunFolder, bool]:
             settled = single.with_forked_settings(config, typed, in_child=False)
-            folder = find.folder_for(settled, interpolated)
-            settled = single.with_retention(settled, folder, typed)
-            return settled, folder, stack.enter_context(single.claimed(folder, settled))
+            settled, folder = single.locate(settled, typed, interpolated)
+            return settled, folder, stack.enter_context(single.claimed(folder, settled, heartbeat))
 
         try:
             settled, folder, unfinished = ranks.on_rank0(claim)

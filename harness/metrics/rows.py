@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import xxhash
 
@@ -31,7 +31,7 @@ def _template(keys: tuple[str, ...]) -> str:
     return "{" + ", ".join(f"{json.dumps(key).replace('%', '%%')}: %r" for key in keys) + "}\n"
 
 
-def _is_row(record: Any) -> bool:
+def is_row(record: Any) -> bool:
     return type(record) is dict and type(record.get("step")) is int and _NUMBERS.issuperset(map(type, record.values()))
 
 
@@ -54,7 +54,7 @@ def last_line(path: Path) -> bytes:
 
 def _parse(line: bytes) -> Row | None:
     record = files.parse_record(line)
-    return record if _is_row(record) else None
+    return record if is_row(record) else None
 
 
 def backwards(path: Path) -> Iterator[Row]:
@@ -78,8 +78,16 @@ def read(path: Path) -> Iterator[Row | None]:
                 records = json.loads(b"[" + b",".join(lines) + b"]")
             except (ValueError, RecursionError):
                 records = []
-            whole = len(records) == len(lines) and all(map(_is_row, records))
+            whole = len(records) == len(lines) and all(map(is_row, records))
             yield from records if whole else map(_parse, lines)
+
+
+def end_of(file: BinaryIO, step: int | None) -> int:
+    """The offset after the last whole row, or after the last one up to `step`."""
+    for offset, line in files.lines_backwards(file):
+        if step is None or ((row := _parse(line)) and row["step"] <= step):
+            return offset + len(line)
+    return 0
 
 
 def roll_back(path: Path, step: int, set_aside: Path, attempt: int) -> None:

@@ -7,13 +7,16 @@ import safetensors
 from harness.checkpoint import manifest, store
 from harness.checkpoint.manifest import Damaged, Manifest
 from harness.checkpoint.reader import CheckpointReader
+from harness.run import mirrored
 from harness.run.folder import RunFolder, refuse_folder_of_runs
-from harness.runtime import console
+from harness.runtime import console, urls
 from harness.runtime.errors import InputError, RunError
 
 
 def checkpoint_at(given: str | Path, best: bool = False) -> CheckpointReader | None:
     """A verified checkpoint. None if the path is something else, which may be another program's."""
+    if urls.is_url(given):
+        return _in_mirror(str(given), best)
     path = Path(given).expanduser()
     if not path.exists():
         raise InputError(f"There is nothing at {path}. Give a run, a checkpoint or a file of weights.")
@@ -28,6 +31,16 @@ def checkpoint_at(given: str | Path, best: bool = False) -> CheckpointReader | N
             raise RunError(f"Checkpoint {path} is damaged: {problem}. Choose another.") from None
     refuse_folder_of_runs(path)
     return None
+
+
+def _in_mirror(url: str, best: bool) -> CheckpointReader:
+    url, step = mirrored.split(url)
+    if best and step is not None:
+        raise InputError("--best chooses among a run's checkpoints. Name the run.")
+    run = mirrored.run_at(url, mirrored.Wanted(checkpoints="best" if best else "newest", up_to=step))
+    if step is not None and step not in store.steps(run.checkpoints):
+        raise InputError(f"{url} has no checkpoint of step {step}. To list them: {console.command('status', url)}")
+    return _of_run(run, best=False)
 
 
 def _opened(path: Path) -> CheckpointReader:

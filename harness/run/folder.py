@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from harness.checkpoint import manifest, store
 from harness.checkpoint.manifest import Damaged, Manifest
 from harness.config import yaml_files
@@ -20,10 +22,11 @@ from harness.runtime.errors import Displaced, InputError, RunError
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+    url: str | None = None  # of the mirror that this is a temporary copy of
     _claim: list[int] = field(default_factory=list, compare=False)  # the inode of the lock file, while it is held
 
     def __str__(self) -> str:
-        return str(self.path)
+        return self.url or str(self.path)
 
     @property
     def config(self) -> Path:
@@ -58,7 +61,16 @@ class RunFolder:
         return self.path / "set-aside"
 
     @property
-    def _lock(self) -> Path:
+    def incoming(self) -> Path:
+        """What is being fetched from the mirror."""
+        return self.path / ".incoming"
+
+    @property
+    def mirror_progress(self) -> Path:
+        return self.path / ".mirror.json"
+
+    @property
+    def lock(self) -> Path:
         return self.path / ".lock"
 
     def is_run(self) -> bool:
@@ -85,6 +97,14 @@ class RunFolder:
 
     def history(self) -> list[AttemptRecord]:
         return history.read(self.attempts)
+
+    def identity(self) -> str | None:
+        """The same in every copy of the run. A run from before there were ids goes by the moment of its birth."""
+        first = next(iter(self.history()), None)
+        return (first.run or xxhash.xxh3_128_hexdigest(first.started.encode())) if first else None
+
+    def is_same_run(self, other: "RunFolder") -> bool:
+        return self.identity() == other.identity()
 
     def numerics(self) -> dict[str, Any]:
         """Those of the latest attempt."""
@@ -122,7 +142,7 @@ class RunFolder:
         return found
 
     def resume_command(self) -> str:
-        return console.command("train", override("resume", self.path.as_posix()))
+        return console.command("train", override("resume", self.url or self.path.as_posix()))
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -131,8 +151,8 @@ class RunFolder:
         made = [path for path in (self.path, *self.path.parents) if not path.exists()]
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock.touch()
-            lock = locks.acquire(self._lock, timeout=2)  # `status`, and a process just killed, hold it for a moment
+            self.lock.touch()
+            lock = locks.acquire(self.lock, timeout=2)  # `status`, and a process just killed, hold it for a moment
         except TimeoutError:
             raise InputError(
                 f"{self} is in use by another process. Stop that one first, or watch it with: "
@@ -141,20 +161,21 @@ class RunFolder:
         except OSError as problem:
             raise InputError(f"Cannot write to {self}: {problem}. Choose a writable folder.") from None
         try:
-            with open(self._lock, "rb") as held:  # while it is open, no other file can get its inode
+            with open(self.lock, "rb") as held:  # while it is open, no other file can get its inode
                 self._claim[:] = [os.fstat(held.fileno()).st_ino]
                 try:
                     yield
                 finally:
                     unused = new and self.is_ours() and self._holds_nothing()
                     self._claim.clear()
-                    for path in (self.config, self.attempts, self.log, self.metrics, self.epochs) if unused else ():
+                    begun = self.config, self.attempts, self.log, self.metrics, self.epochs, self.mirror_progress
+                    for path in begun if unused else ():
                         path.unlink(missing_ok=True)
         finally:
             lock.release()
             if unused:
                 with contextlib.suppress(OSError):
-                    self._lock.unlink(missing_ok=True)
+                    self.lock.unlink(missing_ok=True)
                     for path in made:
                         path.rmdir()
 
@@ -165,7 +186,7 @@ class RunFolder:
     def is_ours(self) -> bool:
         """Whether the folder at this path is still the one that was locked."""
         try:
-            return not self._claim or [self._lock.stat().st_ino] == self._claim
+            return not self._claim or [self.lock.stat().st_ino] == self._claim
         except FileNotFoundError:
             return False
 
@@ -177,7 +198,7 @@ class RunFolder:
             )
 
     def in_use(self) -> bool:
-        return locks.is_held(self._lock)
+        return locks.is_held(self.lock)
 
 
 def runs_under(path: Path) -> list[RunFolder]:

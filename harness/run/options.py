@@ -29,6 +29,7 @@ class RunOptions:
     threads: int | None = None
     script: bool = False  # a user's loop, not the trainer's
     device: torch.device | None = None  # unless it is that of the tracked parameters
+    mirror: str | None = None  # a script's; the trainer's launcher looks after its own
     stop_at: int | None = None
     data_version: int = 2  # of a new run
     numerics: dict[str, Any] = field(default_factory=dict)  # those that only the caller knows

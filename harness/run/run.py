@@ -32,7 +32,7 @@ class Run:
     """A run in the folder `path`. It starts if the folder is new, and continues if not.
 
     `recipe` holds what must stay the same throughout, such as the learning rate. The other options are the
-    trainer's `checkpoint.*`, `eval.*`, `log.*` and `trainer.deterministic`.
+    trainer's `checkpoint.*`, `eval.*`, `log.*`, `run.mirror` and `trainer.deterministic`.
     """
 
     _entered = begun = finished = False
@@ -53,11 +53,15 @@ class Run:
         progress: bool = True,
         tensorboard: bool = True,
         deterministic: bool = True,
+        mirror: str | None = None,
+        mlflow: str | None = None,
+        wandb: str | None = None,
     ) -> None:
         saving = {"every_steps": every_steps, "every_seconds": every_seconds}
         saving.update(keep_last=keep_last, keep_every=keep_every, keep_best=keep_best)
-        best, log = {"monitor": monitor, "mode": mode}, {"progress": progress, "tensorboard": tensorboard}
-        self.options = script.options(path, seed, recipe, saving, best, log, deterministic)
+        best = {"monitor": monitor, "mode": mode}
+        log = {"progress": progress, "tensorboard": tensorboard, "mlflow": mlflow, "wandb": wandb}
+        self.options = script.options(path, seed, recipe, saving, best, log, deterministic, mirror)
 
     @classmethod
     def of(cls, options: RunOptions) -> "Run":

@@ -9,7 +9,7 @@ from harness.checkpoint import shards, tree
 from harness.checkpoint.checkpointer import Checkpointer, Snapshot
 from harness.checkpoint.manifest import Manifest
 from harness.run.attempt import Attempt
-from harness.runtime.errors import InputError, NonFinite, RunError
+from harness.runtime.errors import InputError, NonFinite, RunError, Superseded
 
 if TYPE_CHECKING:
     from harness.run.run import Run
@@ -53,6 +53,8 @@ class Saving:
         due = wanted = overdue = 0
         now, owed = self._run.options.clock, self._owed_since
         if self._attempt:
+            if self._run.options.heartbeat.superseded:
+                self.guarded(_give_way)
             due = self.guarded(self.checkpointer.is_due, step) or owed is not None or step == self._attempt.half_way
             wanted = self.checkpointer.is_wanted(step, self._run.notes.scores)
             overdue = owed is not None and now() - owed > ACCUMULATION_SECONDS
@@ -119,6 +121,10 @@ class Saving:
             remedy = "Fork from a checkpoint with a lower learning rate, or with gradient clipping."
             error.args = (f"{error} Nothing more is saved. {self.checkpointer.newest()}\n{remedy}",)
         self.checkpointer.close()
+
+
+def _give_way() -> None:
+    raise Superseded
 
 
 def _as_json(note: dict[str, Any] | None) -> Any:

@@ -9,7 +9,6 @@ import json
 import logging
 import numbers
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,14 +22,16 @@ from harness.checkpoint.notes import Notes
 from harness.checkpoint.state import State
 from harness.config import schema
 from harness.config.settings import compare_flat, flatten, is_own_loop
-from harness.config.validate import section
+from harness.config.validate import check_trackers, section
 from harness.metrics import keys
+from harness.run import mirrored, uploaders
 from harness.run.control import Control
+from harness.run.ending import ending_of
 from harness.run.folder import RunFolder
 from harness.run.options import RunOptions
 from harness.run.recipe import settings_of
-from harness.runtime import console, signals
-from harness.runtime.errors import InputError
+from harness.runtime import console, signals, urls
+from harness.runtime.errors import InputError, RunError
 from harness.runtime.ranks import Ranks
 
 
@@ -42,18 +43,19 @@ def options(
     best: dict[str, Any],
     shown: dict[str, Any],
     deterministic: bool,
+    mirror: str | None,
 ) -> RunOptions:
-    if re.match(r"[A-Za-z][\w+.-]+://", str(path)):
-        raise InputError(f"{path} is a URL, and a run is written to a folder. Give a path.")
+    if urls.is_url(str(path)):
+        raise InputError("The run's path is a URL, and a run is written to a folder. Give a path, and mirror= the URL.")
     folder = RunFolder(Path(path).expanduser())
     checkpoint, log = section(schema.CheckpointConfig, saving, ""), section(schema.LogConfig, shown, "")
+    check_trackers(log, "")
     ranked = section(schema.EvalConfig, {**best, "test": True}, "")
     settings = {"name": folder.path.absolute().name, "seed": int(seed), "recipe": _plain(recipe or {})}
     settings.update(checkpoint=vars(checkpoint), eval=best, log=vars(log))
     how = "run the cell again" if signals.in_notebook() else "run the script again"
-    return RunOptions(
-        folder, settings, int(seed), checkpoint, log, ranked.monitor, ranked.mode, how, deterministic, script=True
-    )
+    made = RunOptions(folder, settings, int(seed), checkpoint, log, ranked.monitor, ranked.mode, how, deterministic)
+    return dataclasses.replace(made, script=True, mirror=None if mirror is None else urls.of_store("mirror", mirror))
 
 
 @contextlib.contextmanager
@@ -64,12 +66,14 @@ def opened(options: RunOptions) -> Iterator[RunOptions]:
     with contextlib.ExitStack() as stack:
 
         def claim() -> None:
-            if not (folder.is_run() or folder.is_vacant()):
+            if not (folder.is_run() or folder.is_vacant() or folder.incoming.exists()):
                 raise InputError(f"{folder} holds other files. Give the run a new or empty folder.")
             stack.enter_context(folder.locked())
-            if folder.is_run():
-                _require_same_recipe(folder, options.settings)
-            else:
+            here = [folder] if folder.is_run() else []
+            for known in here or (mirrored.runs_at(options.mirror, inside=False) if options.mirror else []):
+                _require_same_recipe(known, options.settings)
+            stack.enter_context(_uploading(options))
+            if not folder.is_run():
                 folder.create(options.settings)
             stack.enter_context(console.copied_to(folder.log))
 
@@ -79,6 +83,16 @@ def opened(options: RunOptions) -> Iterator[RunOptions]:
         if not all(ranks.gather(folder.is_run())):
             raise InputError(f"Not every rank can see {folder}. Put it on a shared file system.")
         yield dataclasses.replace(options, numerics={"ranks": ranks.size} if ranks.size > 1 else {})
+
+
+@contextlib.contextmanager
+def _uploading(options: RunOptions) -> Iterator[None]:
+    try:
+        with uploaders.running(options.folder, options.mirror, options.log, options.checkpoint, options.heartbeat):
+            yield
+    except RunError as problem:  # the run may have told `harness run` already that it ended well
+        options.on_end(ending_of(problem))
+        raise
 
 
 def _ranks() -> Ranks:
@@ -106,6 +120,7 @@ def _under_control(options: RunOptions) -> RunOptions:
             log=schema.LogConfig(progress=False, tensorboard=False),
             witness=None if orders.watch is None else Witness(**orders.watch),
             scratch=True,
+            mirror=None,
         )
     control.report(options.folder.path)
     on_end = functools.partial(control.report, options.folder.path)

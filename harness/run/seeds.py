@@ -11,7 +11,7 @@ from typing import Any
 
 from harness.config import schema
 from harness.config.settings import class_of, flatten, with_defaults
-from harness.run import status
+from harness.run import mirrored, status
 from harness.run.folder import RunFolder
 from harness.runtime.errors import InputError
 
@@ -31,7 +31,8 @@ def groups(statuses: Sequence[status.Status]) -> list[Group]:
     found: dict[str, dict[Any, status.Status]] = defaultdict(dict)
     for one in (one for one in statuses if one["state"] == "finished" and status.score(one) is not None):
         with contextlib.suppress(InputError):
-            flat = flatten(with_defaults(RunFolder(Path(one["dir"])).settings()))
+            folder = mirrored.FETCHED.get(one["dir"]) or RunFolder(Path(one["dir"]))
+            flat = flatten(with_defaults(folder.settings()))
             swept = {key.removeprefix("run.sweep.") for key in flat if key.startswith("run.sweep.")}
             shared = {key: value for key, value in flat.items() if class_of(key) != schema.OPERATIONS or key in swept}
             seed, best = shared.pop("seed", None), one["best"] or {"monitor": "train/loss", "mode": "min"}

@@ -2,11 +2,12 @@
 
 import contextlib
 import itertools
+import time
 from typing import Any
 
 from harness.checkpoint import manifest, store
 from harness.metrics import keys, rows
-from harness.run import history
+from harness.run import history, mirrored
 from harness.run.folder import RunFolder
 from harness.run.history import AttemptRecord
 from harness.runtime.errors import InputError
@@ -18,19 +19,28 @@ def of(folder: RunFolder) -> Status:
     running, attempts, steps = folder.in_use(), folder.history(), store.steps(folder.checkpoints)
     row = next(iter(rows.last_rows(folder.metrics, 1)), {})
     last = attempts[-1] if attempts else None
-    if last and last.state is None and not running:
+    if last and last.state is None and not (running or folder.url):
         attempts[-1] = last = history.abandoned(last, folder.metrics)
     loss = keys.main_loss(row)
     return {
         "dir": str(folder),
-        "state": "running" if running else last.state if last else "crashed",
+        "state": "running" if running else last.state or "unknown" if last else "crashed",
         "step": row.get("step", last.start_step if last else 0),
         "total_steps": next((one.total_steps for one in reversed(attempts) if one.total_steps), None),
         "loss": row[loss] if loss else None,
         "best": last.best if last and last.best else _best_saved(folder, steps),
         "checkpoints": steps,
         "attempts": [_attempt(one, after) for one, after in itertools.zip_longest(attempts, attempts[1:])],
+        "mirror": _mirror(folder, steps),
     }
+
+
+def _mirror(folder: RunFolder, steps: list[int]) -> dict[str, Any] | None:
+    if not (sent := mirrored.progress(folder)):
+        return None
+    behind = max(0, max(steps, default=0) - (sent["step"] or 0))
+    ago = round(max(0.0, time.time() - sent["time"]), 3) if sent["time"] else None
+    return {**{key: sent[key] for key in ("url", "step", "problem")}, "steps_behind": behind, "seconds_ago": ago}
 
 
 def score(status: Status) -> float | None:

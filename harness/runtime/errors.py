@@ -23,3 +23,14 @@ class Displaced(RunError):
 
 class NonFinite(RunError):
     """Training has diverged. What it reached is not worth saving, and trying again would not help."""
+
+
+class Unreachable(RunError):
+    """A store is down or out of reach, which may pass."""
+
+
+class Superseded(RunError):
+    """Another machine has claimed the run's mirror."""
+
+    def __str__(self) -> str:
+        return "Another machine has taken over this run's mirror. This one stops, and writes nothing more there."

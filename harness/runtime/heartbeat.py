@@ -18,6 +18,7 @@ class Heartbeat(ctypes.Structure):
         ("patience", ctypes.c_double),  # multiplies recovery.hang_seconds
         ("begun", ctypes.c_bool),  # from here on the attempt has work to lose
         ("stop", ctypes.c_int),  # the signal that the supervisor received
+        ("superseded", ctypes.c_bool),  # another machine has claimed the mirror
         ("began", ctypes.c_double),  # when the command did, if a supervisor has said
         ("device", ctypes.c_char * 64),  # the one that an earlier attempt under this supervisor had
     )
@@ -26,6 +27,7 @@ class Heartbeat(ctypes.Structure):
     patience: float
     begun: bool
     stop: int
+    superseded: bool
     began: float
     device: bytes
 

@@ -12,15 +12,17 @@ from torch.optim import Optimizer
 from harness.checkpoint import optimizers
 from harness.config.schema import Config
 from harness.config.settings import kind_of, options_of
-from harness.models import mlp, resnet
+from harness.models import airbench, mlp, resnet
 from harness.runtime import capabilities, console, devices, seeding
 from harness.runtime.errors import InputError
 from harness.runtime.seeding import Seeder
 from harness.training import dry_run, fine_tuning, targets, tasks
+from harness.training.muon import Muon
 from harness.training.splits import Description, Splits
 from harness.training.step import StepOptions
 
-_OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+_OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "muon": Muon}
+_WHITENING_SAMPLES = 1000
 _METHODS = {"loss": ("model", "batch", "objective"), "evaluate": ("model", "batch")}
 
 
@@ -28,6 +30,8 @@ def task_module(config: Config, task: tasks.Task, data: Splits) -> tasks.TaskMod
     """A new model with its task, on the data's device."""
     described = data.describe(sized=kind_of(config.model) != "custom")
     built = tasks.TaskModule(model(config.model, described, data.root, config.seed, data.device), task)
+    if isinstance(built.model, airbench.Airbench):
+        built.model.fit_whitening(data.train.first(_WHITENING_SAMPLES)[0])
     fine_tuning.freeze(built.model, config.trainer.freeze, config.trainer.train_only)
     if config.trainer.eval_modules == "train":
         built.model.train()
@@ -61,6 +65,10 @@ def model(
             raise InputError(f"torchvision's models take three channels, and this data has {shape[0]}. Choose another.")
         own_scaling = options["name"] in ("googlenet", "inception_v3")  # which only their weights turn on
         return classifier(options["name"], options["weights"] if pretrained or own_scaling else None, outputs)
+    if kind == "airbench":
+        if not 0 < len(options["widths"]) <= (most := (min(shape[1:]) - 1).bit_length() - 1):
+            raise InputError(f"model.widths needs 1 to {most} blocks for images of {shape[-1]} px. Correct it.")
+        return airbench.Airbench(shape[0], outputs, **options)
     if kind == "resnet20":
         return resnet.resnet20(shape[0], outputs)
     if (wanted := options["outputs"] or outputs) < outputs:
@@ -144,6 +152,10 @@ def optimizer(settings: dict[str, Any], module: nn.Module, data: Splits, step: S
         if groups:
             raise InputError(f"{options['_target_']} makes its own groups. Drop optimizer.groups.")
         trained = module
+    elif kind == "muon":
+        if step.strategy == "fsdp" or step.ipex:
+            raise InputError("optimizer=muon needs whole, plain weights. Use strategy=ddp, and ipex=false.")
+        options["_target_"] = "harness.training.muon.Muon"
     elif kind != "custom":
         options["_target_"] = f"torch.optim.{_OPTIMIZERS[kind].__name__}"
         dense = not any(getattr(one, "sparse", False) is True for one in module.modules())

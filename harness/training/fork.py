@@ -12,7 +12,7 @@ from harness.checkpoint.state import State
 from harness.config.schema import Config
 from harness.config.settings import kind_of
 from harness.data.order import Batching, Position
-from harness.runtime import console
+from harness.runtime import console, urls
 from harness.runtime.errors import InputError
 from harness.training import fork_optimizer
 from harness.training.weights import load_weights
@@ -24,7 +24,7 @@ class Parent(abc.ABC):
     step = 0
     keeps_schedule = False
 
-    def __init__(self, config: Config, path: Path) -> None:
+    def __init__(self, config: Config, path: str | Path) -> None:
         self._config, self._path = config, path
         self._restored: list[str] = []
         self._lacked: list[str] = []
@@ -76,7 +76,7 @@ class _Checkpoint(Parent):
     """A fork of the trainer's own checkpoint."""
 
     def __init__(self, config: Config, saved: CheckpointReader) -> None:
-        super().__init__(config, saved.folder or Path())
+        super().__init__(config, str(config.fork) if urls.is_url(config.fork) else saved.folder or Path())
         self._found, self._saved = (found := saved.manifest), saved
         self.step, self._unused = found.step, [name for name in found.kinds if name[0] != "_"]
         if config.data["val_fraction"] and found.notes.seed != config.seed:
@@ -118,7 +118,7 @@ class _Checkpoint(Parent):
 class _File(Parent):
     """Another program's checkpoint, or the weights alone of any."""
 
-    def __init__(self, config: Config, path: Path, content: Foreign) -> None:
+    def __init__(self, config: Config, path: str, content: Foreign) -> None:
         super().__init__(config, path)
         self._content = content
         self._rename: Callable[[str], str] = str
@@ -225,5 +225,5 @@ def open_parent(config: Config) -> Parent | None:
         return None
     source = fork_optimizer.read(given, weights_only=not config.fork)
     if isinstance(source, Foreign):
-        return _File(config, Path(given), source)
+        return _File(config, given, source)
     return _Checkpoint(config, source)

@@ -16,8 +16,7 @@ from harness.config.settings import is_own_loop, kind_of, options_of
 from harness.config.validate import validate
 from harness.data import cifar10, fashion_mnist, features, folders, tables
 from harness.data.images import Images, Labelled
-from harness.run import choose, recipe
-from harness.run.folder import run_around
+from harness.run import choose, named, recipe
 from harness.runtime import console, devices, seeding
 from harness.runtime.errors import InputError
 from harness.training import build, datasets, tasks, weights
@@ -38,8 +37,8 @@ def load(path: str | os.PathLike[str], best: bool = False, ema: bool = False, de
 
 
 def trained(path: str | os.PathLike[str], best: bool, ema: bool, device: str) -> Trained:
-    source, where = choose.checkpoint_at(path := Path(path).expanduser(), best), devices.resolve(device)
-    if source is None or (folder := run_around(path)) is None:
+    source, where = choose.checkpoint_at(os.fspath(path), best), devices.resolve(device)
+    if source is None or (folder := named.run_around(path)) is None:
         raise InputError(f"{path} is neither a run nor a checkpoint inside one. Name one of those.")
     if is_own_loop(settings := recipe.settings_of(folder)):
         how = console.command("export", path, "-o", "model.safetensors")

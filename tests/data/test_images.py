@@ -11,8 +11,16 @@ from image_files import (
 
 
 def images(**changes):
-    options = {"size": 32, "crop": 3, "flip": True, "mean": [0.1, 0.2, 0.3], "std": [0.5], **changes}
-    unused = dict.fromkeys(["batch_size", "drop_last", "val_fraction", "root", "workers", "url"])
+    options = {
+        "size": 32,
+        "crop": 3,
+        "padding": "zeros",
+        "flip": True,
+        "mean": [0.1, 0.2, 0.3],
+        "std": [0.5],
+        **changes,
+    }
+    unused = dict.fromkeys(["batch_size", "drop_last", "val_fraction", "root", "workers", "url", "sampler"])
     return Images(Labelled(PIXELS, LABELS), schema.Images(**options, **unused), 0, torch.device("cpu"))
 
 
@@ -32,3 +40,18 @@ def test_augmentation_is_a_shift_and_a_mirror_that_follow_from_epoch_and_index()
     assert torch.equal(batch([5, 9], 0)[1], batch([9], 0)[0])
     assert not torch.equal(batch(range(9), 0), batch(range(9), 1))
     assert torch.allclose(batch(range(60), None), padded[:, :, 3:35, 3:35], atol=1e-5)
+
+
+def test_a_reflected_shift_is_a_crop_of_the_reflected_image():
+    plain = next(images().batches(np.arange(60), [slice(0, 60)], None))[0]
+    moved = next(images(padding="reflect", flip=False).batches(np.arange(60), [slice(0, 60)], 0))[0]
+    crops = torch.nn.functional.pad(plain, (3, 3, 3, 3), "reflect").unfold(2, 32, 1).unfold(3, 32, 1)
+    found = (crops == moved[:, :, None, None]).all(-1).all(-1).all(1).flatten(1)
+    assert found.any(1).all() and len(set(found.int().argmax(1).tolist())) > 20
+
+
+def test_alternate_flips_mirror_each_image_in_every_other_epoch():
+    source = images(crop=0, flip="alternate")
+    plain, first, second, third = (next(source.batches(np.arange(60), [slice(0, 60)], e))[0] for e in (None, 0, 1, 2))
+    assert torch.equal(first, second.flip(-1)) and torch.equal(first, third)
+    assert 15 < (first == plain).flatten(1).all(1).sum() < 45

@@ -27,7 +27,7 @@ def _raise(error):
 
 def _wait():
     Path("waiting").write_text(str(os.getpid()))
-    while not Path("go").exists():
+    while Path("waiting").exists() and not Path("go").exists():
         time.sleep(0.01)
 
 

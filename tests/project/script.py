@@ -20,7 +20,8 @@ def collate(samples):
     return {**batch, "image": batch["image"] * (1 + torch.rand(()) / 10)}
 
 
-with Run(folder, seed=3, recipe={"lr": rate, "shape": (3, 8)}, every_steps=int(os.environ.get("EVERY", 5))) as run:
+options = {"every_steps": int(os.environ.get("EVERY", 5)), "mirror": os.environ.get("MIRROR")}
+with Run(folder, seed=3, recipe={"lr": rate, "shape": (3, 8)}, **options) as run:
     net = mine.Net()
     optimizer = torch.optim.SGD(net.parameters(), rate, momentum=0.9)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)

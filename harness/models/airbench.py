@@ -1,0 +1,63 @@
+"""A wide, shallow network for 32 px images, after the design of Keller Jordan's airbench."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+PATCH = 2
+
+
+def _conv(inputs: int, outputs: int) -> nn.Conv2d:
+    """It starts by passing its input through, in as many channels as it can."""
+    conv = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
+    nn.init.dirac_(conv.weight[:inputs])
+    return conv
+
+
+def _norm(width: int) -> nn.BatchNorm2d:
+    norm = nn.BatchNorm2d(width, eps=1e-12, momentum=0.4)
+    norm.weight.requires_grad_(False)
+    return norm
+
+
+def _block(inputs: int, width: int) -> nn.Sequential:
+    layers = OrderedDict[str, nn.Module](conv1=_conv(inputs, width), pool=nn.MaxPool2d(2), norm1=_norm(width))
+    layers.update(gelu1=nn.GELU(), conv2=_conv(width, width), norm2=_norm(width), gelu2=nn.GELU())
+    return nn.Sequential(layers)
+
+
+class Airbench(nn.Module):
+    def __init__(self, channels: int, outputs: int, widths: Sequence[int], views: int) -> None:
+        super().__init__()
+        self.views, whitened = views, 2 * channels * PATCH**2
+        self.whiten = nn.Conv2d(channels, whitened, PATCH, bias=False).requires_grad_(False)
+        self.blocks = nn.Sequential(*map(_block, [whitened, *widths], widths))
+        self.head = nn.Linear(widths[-1], outputs, bias=False)
+        nn.init.normal_(self.head.weight)
+
+    @torch.no_grad()
+    def fit_whitening(self, images: Tensor) -> None:
+        """Decorrelate the images' patches. Each filter comes with its negative, so that GELU loses nothing."""
+        patches = F.unfold(images.cpu().double(), PATCH).transpose(0, 1).flatten(1)
+        variances, directions = torch.linalg.eigh(patches @ patches.T / patches.shape[1])
+        filters = (directions / (variances + 5e-4).sqrt()).T.float()
+        self.whiten.weight.copy_(torch.cat([filters, -filters]).reshape(self.whiten.weight.shape))
+
+    def _logits(self, images: Tensor) -> Tensor:
+        features = self.blocks(F.gelu(self.whiten(images)))
+        return self.head(features.amax((2, 3))) / self.head.in_features
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.training or self.views == 1:
+            return self._logits(images)
+        if self.views == 2:
+            return self._both_ways(images)
+        padded = F.pad(images, (1, 1, 1, 1), mode="reflect")
+        shifted = self._both_ways(padded[..., :-2, :-2]) + self._both_ways(padded[..., 2:, 2:])
+        return self._both_ways(images) / 2 + shifted / 4
+
+    def _both_ways(self, images: Tensor) -> Tensor:
+        return (self._logits(images) + self._logits(images.flip(-1))) / 2

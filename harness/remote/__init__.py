@@ -1,0 +1,1 @@
+"""Object stores and experiment trackers. Their clients do not survive a fork, so only an uploader imports them."""

@@ -1,0 +1,48 @@
+"""URLs where a path may stand, and keeping credentials out of what is written down."""
+
+import os
+import re
+from typing import Any
+
+from harness.runtime.errors import InputError
+
+STORES = ("s3", "gs", "az", "file")
+
+_SECRET_NAME = re.compile(r"secret|token|passw|credential|(api|access|account|private|sas)[-_]?key", re.IGNORECASE)
+
+
+def is_url(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.match(r"[A-Za-z][\w+.-]+://", value))
+
+
+def of_store(key: str, url: str) -> str:
+    """The URL of a place in an object store, in its one spelling."""
+    require_no_credentials(key, url)
+    scheme, _, place = url.partition("://")
+    if scheme not in STORES or not place.strip("/") or (scheme == "file") != place.startswith("/"):
+        raise InputError(
+            f"{key}: {url} is no place in a store. Write s3://BUCKET/PATH, gs://BUCKET/PATH, az://CONTAINER/PATH "
+            "or file:///PATH."
+        )
+    return url.rstrip("/")
+
+
+def require_no_credentials(key: str, url: str) -> None:
+    if (clean := without_credentials(url)) != url:
+        raise InputError(
+            f"{key} would put a credential into the run's files. Write {clean}, and give the rest through the "
+            "environment."
+        )
+
+
+def without_credentials(text: str) -> str:
+    """Each URL in the text, less its user, password and query."""
+    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", re.sub(r"(://)[^\s/]*@", r"\1", text))
+
+
+def redacted(text: str) -> str:
+    """Another program's message, which may quote the request that it was sent."""
+    for name, value in os.environ.items():
+        if len(value) >= 6 and _SECRET_NAME.search(name):
+            text = text.replace(value, "***")
+    return without_credentials(text)

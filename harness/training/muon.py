@@ -1,0 +1,54 @@
+"""Muon for convolutional networks too. `torch.optim.Muon` takes only matrices, and no filters or biases."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_QUINTIC = 3.4445, -4.7750, 2.0315  # Keller Jordan's coefficients, which lift small singular values fastest
+
+
+class Muon(torch.optim.Optimizer):
+    """Nesterov momentum, whose update to a matrix or a bank of filters is orthogonalized. Vectors take it as it is."""
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float,
+        momentum: float,
+        weight_decay: float,
+        orthogonalize: bool,
+        iterations: int,
+        renormalize: bool,
+    ) -> None:
+        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "orthogonalize": orthogonalize}
+        super().__init__(params, {**defaults, "iterations": iterations, "renormalize": renormalize})
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for weight in (one for one in group["params"] if one.grad is not None):
+                if "momentum_buffer" not in (state := self.state[weight]):
+                    state["momentum_buffer"] = torch.zeros_like(weight)
+                velocity = state["momentum_buffer"].mul_(group["momentum"]).add_(weight.grad)
+                update = weight.grad.add(velocity, alpha=group["momentum"])
+                if group["orthogonalize"] and weight.dim() > 1:
+                    update = orthogonalized(update.reshape(len(weight), -1), group["iterations"]).view(weight.shape)
+                    if group["renormalize"]:
+                        weight.mul_(len(weight) ** 0.5 / weight.norm().clamp(min=1e-12))
+                if group["weight_decay"]:
+                    weight.mul_(1 - group["lr"] * group["weight_decay"])
+                weight.add_(update, alpha=-group["lr"])
+
+
+def orthogonalized(matrix: Tensor, iterations: int) -> Tensor:
+    """Newton-Schulz: the same singular vectors, with singular values near 1."""
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalized(matrix.T, iterations).T.contiguous()
+    first, third, fifth = _QUINTIC
+    near = matrix.float() / matrix.norm().clamp(min=1e-30)
+    for _ in range(iterations):
+        gram = near @ near.T
+        near = torch.addmm(near, torch.addmm(gram, gram, gram, beta=third, alpha=fifth), near, beta=first)
+    return near.to(matrix.dtype)
