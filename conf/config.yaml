@@ -18,7 +18,9 @@ ipex: false             # apply Intel's ipex.optimize
 strategy: single        # under torchrun: ddp or fsdp
 
 resume: false           # false, true, auto, or a run's folder
+code: current           # or recorded: resume with the source that the run last ran; not remembered
 fork: null              # start from this checkpoint's whole state
+fork_step: null         # with fork=RUN: branch off at this step, kept or not
 init_from: null         # start from this checkpoint's weights
 init_skip: []           # layers that init_from leaves alone, such as [fc]
 
@@ -32,6 +34,7 @@ trainer:
   clip_norm: null       # the largest gradient norm
   ema: null             # decay of a moving average of the weights, such as 0.999
   eval_modules: keep    # modules that arrive in eval mode: keep them so, or train
+  virtual_ranks: null   # compute what this many ranks would, on any number of real ones
   micro_batches: 1      # split each batch to save memory
   threads: null         # CPU threads; null is the run's earlier count, or PyTorch's choice
   channels_last: true   # for models with 2-D convolutions

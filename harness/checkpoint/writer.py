@@ -132,7 +132,7 @@ class Writer:
             found = [name for name in found if name not in unbounded or self._buffers[name].isnan().any()]
         found = list(dict.fromkeys(name for names in self._ranks.gather(found) for name in names))
         if diverged := [name for name in found if name not in allowed]:
-            raise NonFinite(f"At step {content.step}, these are not finite: {console.some(diverged, 3)}.")
+            raise NonFinite(f"At step {content.step}, these are not finite: {console.some(diverged, 3)}.", content.step)
         return found
 
     def _commit(

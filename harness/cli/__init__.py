@@ -19,6 +19,7 @@ COMMANDS = {
     "status": "show one run, or a table of the runs under a folder",
     "check": "verify a run's checkpoints, curve and seams",
     "drill": "find out whether a configuration, or a script, resumes exactly",
+    "reproduce": "train a run again from its own record, and compare",
     "report": "draw curves and seams as .html or .png",
     "eval": "evaluate a checkpoint",
     "predict": "predict for images or a table with a run's model",
@@ -43,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(words: list[str]) -> int:
     if words[:1] in (["-sc"], ["--shell-completion"], ["--hydra-help"]):  # where Hydra's users and scripts put them
         words.insert(0, "train")
-    listing = "\n".join(f"  {name:8}{purpose}" for name, purpose in COMMANDS.items())
+    listing = "\n".join(f"  {name:11}{purpose}" for name, purpose in COMMANDS.items())
     top = argparse.ArgumentParser(
         "harness",
         "harness COMMAND [--help] ...",

@@ -7,9 +7,9 @@ from typing import Any
 from harness.cli import heavy_imports, printing
 from harness.config import schema
 from harness.config.settings import compare_flat, differences
-from harness.evidence import check, tables
+from harness.evidence import check, code_diff, tables
 from harness.evidence.compare import Comparison, Trace, compare
-from harness.run import named
+from harness.run import code_record, named
 from harness.run.folder import RunFolder
 from harness.run.mirrored import Wanted
 from harness.runtime import console
@@ -73,7 +73,24 @@ def _against(folder: RunFolder, other: RunFolder, found: check.Findings, speak: 
     if speak:
         console.say(f"Against {other}: {comparison}.")
         console.say(f"Settings that differ: {'; '.join(map(str, changed)) or 'none'}.")
-    return {"dir": str(other), **_fields(comparison), "settings": {one.key: [one.old, one.new] for one in changed}}
+    settings = {one.key: [one.old, one.new] for one in changed}
+    return {"dir": str(other), **_fields(comparison), "settings": settings, **_code_against(folder, other, speak)}
+
+
+def _code_against(folder: RunFolder, other: RunFolder, speak: bool) -> dict[str, Any]:
+    """That of each run's latest attempt."""
+    try:
+        if not ((first := code_record.latest(folder)) and (second := code_record.latest(other))):
+            raise InputError("An older release trained one of them, and recorded none.")
+        diffs, packages = code_diff.files(first, second), code_diff.packages(first, second)
+    except InputError as problem:
+        console.warn(f"Their code cannot be compared. {problem}")
+        return {"code": None, "packages": None}
+    if speak:
+        console.say(f"Packages that differ: {'; '.join(map(str, packages)) or 'none'}.")
+        console.say("\n".join([f"Files that differ: {', '.join(diffs) or 'none'}.", *code_diff.shown(diffs)]))
+    code = {path: "\n".join(lines) for path, lines in diffs.items()}
+    return {"code": code, "packages": {one.key: [one.old, one.new] for one in packages}}
 
 
 def _replay(folder: RunFolder, found: check.Findings, speak: bool) -> dict[str, Any]:

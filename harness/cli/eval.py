@@ -8,10 +8,11 @@ import argparse
 import logging
 from pathlib import Path
 
-from harness.cli import configuring, heavy_imports, printing
+from harness.cli import choosing, configuring, heavy_imports, printing
 from harness.config.settings import is_own_loop
 from harness.launch.saved_runs import trainer_settings
-from harness.run import named, recipe
+from harness.run import code_record, named, recipe
+from harness.run.mirrored import Wanted
 from harness.runtime import console
 from harness.runtime.errors import InputError
 
@@ -19,25 +20,24 @@ from harness.runtime.errors import InputError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a run, a checkpoint or a file of weights")
     configuring.add_arguments(parser)
-    parser.add_argument("--best", action="store_true", help="the best checkpoint, not the newest")
+    choosing.add_arguments(parser)
     parser.add_argument("--json", action="store_true")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    path, owner = Path(arguments.path).expanduser(), named.run_around(arguments.path)
+    path, owner = Path(arguments.path).expanduser(), named.run_around(arguments.path, Wanted(code=True))
     base = trainer_settings(owner) if owner and not is_own_loop(recipe.settings_of(owner)) else None
     config = configuring.composer(arguments, base).config(arguments.overrides)
     typed = configuring.typed_keys(arguments.overrides)
-    if typed & {"resume", "fork", "init_from"}:
+    if typed & {"resume", "fork", "fork_step", "init_from"}:
         raise InputError("eval evaluates the weights at PATH. Drop resume=, fork= and init_from=.")
     if base and config.data["val_fraction"] and typed & {"seed", "data.val_fraction"}:
         console.warn("This holds out other samples than the run did, so it has trained on some of them.")
     with heavy_imports():
-        from harness.run import choose
         from harness.training import eval_checkpoint
 
-    found = choose.checkpoint_at(arguments.path, arguments.best)
-    with console.showing(logging.WARNING if arguments.json else logging.INFO):
+    with console.showing(logging.WARNING if arguments.json else logging.INFO), choosing.chosen(arguments) as found:
+        code_record.use(owner if config.code == "recorded" else None)
         scores = eval_checkpoint.evaluate_checkpoint(config, found or path)
     if arguments.json:
         printing.as_json({"step": found.manifest.step if found else None, **scores})

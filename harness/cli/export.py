@@ -8,7 +8,7 @@ import argparse
 from pathlib import Path
 
 from harness.checkpoint import manifest
-from harness.cli import heavy_imports
+from harness.cli import choosing, heavy_imports
 from harness.runtime import console
 from harness.runtime.errors import InputError
 
@@ -16,7 +16,7 @@ from harness.runtime.errors import InputError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a run, or one of its checkpoints")
     parser.add_argument("-o", "--output", metavar="FILE", required=True, help=".safetensors or .pt")
-    parser.add_argument("--best", action="store_true", help="the best checkpoint, not the newest")
+    choosing.add_arguments(parser)
     parser.add_argument("--ema", action="store_true", help="the averaged weights")
 
 
@@ -28,10 +28,10 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(f"{output} is inside a checkpoint, which must stay as it is. Export elsewhere.")
     with heavy_imports():
         from harness.checkpoint import export
-        from harness.run import choose
 
-    if (found := choose.checkpoint_at(arguments.path, arguments.best)) is None:
-        raise InputError(f"{arguments.path} is neither a run nor a checkpoint of one. Name one of those.")
-    export.write(found, output, arguments.ema)
+    with choosing.chosen(arguments) as found:
+        if found is None:
+            raise InputError(f"{arguments.path} is neither a run nor a checkpoint of one. Name one of those.")
+        export.write(found, output, arguments.ema)
     console.say(f"Wrote step {found.manifest.step} to {output}.")
     return 0

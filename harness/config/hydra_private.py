@@ -23,6 +23,7 @@ from omegaconf import DictConfig, open_dict
 from harness.config import schema, yaml_files
 from harness.config.settings import CONF, DATA_ROOT, Settings
 from harness.config.validate import replace_text
+from harness.runtime import user_code
 from harness.runtime.errors import InputError
 
 BaseFor = Callable[[Mapping[str, Any]], Settings | None]  # from what was typed, to the settings that it applies to
@@ -45,6 +46,7 @@ class _Repository(ConfigRepository):
         if path is None or path.is_relative_to(CONF):
             return super().load_config(config_path)
         content = yaml_files.checked(path)
+        user_code.CONFIGS[name] = content
         if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise InputError(f"{path} is in UTF-16, which Hydra cannot read. Save it as UTF-8.")
         loaded = super().load_config(config_path)
@@ -62,7 +64,7 @@ class _Loader(ConfigLoaderImpl):
         self._base = self.base_for({key: one.value() for key, one in chosen.items() if not one.is_sweep_override()})
         if "experiment" in chosen and self._base:
             # A whole recipe was asked for: only where the run comes from and goes to is kept.
-            self._base = {key: self._base[key] for key in ("fork", "init_from", "init_skip", "run")}
+            self._base = {key: self._base[key] for key in ("fork", "fork_step", "init_from", "init_skip", "run")}
         if self._swapped:
             # Naming the option that is there already is no swap.
             others = [str(one.input_line) for key, one in chosen.items() if key not in self._swapped]

@@ -69,6 +69,7 @@ class TrainerConfig(Section):
     clip_norm: Positive | None = setting()  # the largest gradient norm
     ema: PositiveFraction | None = setting()  # the decay of a moving average of the weights
     eval_modules: Literal["keep", "train"] = setting()  # what becomes of modules that arrive in eval mode
+    virtual_ranks: Count | None = setting()  # compute what this many ranks would, on any number of real ones
     micro_batches: Count = setting(NUMERICS)  # split each batch to save memory
     threads: Annotated[int, Range(ge=1, lt=4096)] | None = setting(NUMERICS)  # for PyTorch on the CPU
     channels_last: bool = setting(NUMERICS)  # the memory format, for models with 2-D convolutions
@@ -120,8 +121,10 @@ class Config(Section):
     precision: Literal["fp32", "bf16", "fp16", "auto"] = setting(NUMERICS)  # of the forward pass
     ipex: bool = setting(NUMERICS)  # apply Intel's ipex.optimize
     strategy: Literal["single", "ddp", "fsdp"] = setting(NUMERICS)  # how ranks share the work
+    code: Literal["current", "recorded"] = setting(NUMERICS)  # which source a resume runs
     resume: Any = setting(OPERATIONS)  # false, true, auto, or a run's folder
     fork: str | None = setting()  # start from this checkpoint's whole state
+    fork_step: Whole | None = setting()  # branch off at this step, kept or not
     init_from: str | None = setting()  # start from this checkpoint's weights
     init_skip: list[str] = setting()  # the layers that init_from leaves alone
     model: dict[str, Any] = setting()  # the network; this and the next four hold an option from GROUPS

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.config import schema, yaml_files
+from harness.runtime import urls
 
 Settings = dict[str, Any]
 
@@ -48,7 +49,9 @@ def settings_of(config: schema.Config) -> Settings:
     """The config as a run remembers it."""
     settings = dataclasses.asdict(config)
     settings["resume"], settings["trainer"]["stop_at"], settings["run"]["dir"] = False, None, None
-    settings["trainer"]["max_time"] = None
+    settings["trainer"]["max_time"], settings["code"] = None, "current"
+    if isinstance(url := settings["data"].get("url"), str):
+        settings["data"]["url"] = urls.without_credentials(url)
     return settings
 
 

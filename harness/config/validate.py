@@ -27,7 +27,7 @@ def resolve(composed: DictConfig) -> Settings:
     _limit_expansion(OmegaConf.to_container(composed))
     try:
         root = OmegaConf.select(composed, "data.root")
-        copy: Any = OmegaConf.create(OmegaConf.to_container(composed))
+        copy: Any = OmegaConf.create(_with_secrets_unread(OmegaConf.to_container(composed)))
         copy.pop("hydra", None)
         OmegaConf.update(copy, "data.root", marker)
         settings = replace_text(OmegaConf.to_container(copy, resolve=True), marker, DATA_ROOT)
@@ -37,6 +37,15 @@ def resolve(composed: DictConfig) -> Settings:
     if root is None:
         del settings["data"]["root"]
     return settings
+
+
+def _with_secrets_unread(value: Any, in_target: bool = False) -> Any:
+    """`${oc.env:HF_TOKEN}` in an argument of the user's code stays as it is, until that code is called."""
+    if isinstance(value, dict):
+        return {key: _with_secrets_unread(item, in_target or "_target_" in value) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_secrets_unread(item, in_target) for item in value]
+    return urls.SECRET_VARIABLE.sub(r"\\\g<0>", value) if in_target and isinstance(value, str) else value
 
 
 def _limit_expansion(settings: Any) -> None:
@@ -193,6 +202,17 @@ def _check_together(config: Config) -> None:
             f"A batch of {config.data['batch_size']} cannot be split into {config.trainer.micro_batches}. "
             "Lower trainer.micro_batches."
         )
+    if config.fork_step is not None and not config.fork:
+        raise InputError("fork_step says where to branch off from fork=RUN. Add that, or drop it.")
+    if virtual := config.trainer.virtual_ranks:
+        if config.strategy == "fsdp" or config.ipex:
+            cause = "FSDP in its own" if config.strategy == "fsdp" else "IPEX rearranges them"
+            raise InputError(f"trainer.virtual_ranks sums gradients in one fixed order, and {cause}. Drop one of them.")
+        if (parts := virtual * config.trainer.micro_batches) > config.data["batch_size"]:
+            raise InputError(
+                f"A batch of {config.data['batch_size']} cannot be split into {parts}. "
+                "Lower trainer.virtual_ranks or trainer.micro_batches."
+            )
     if config.ipex and (config.strategy == "fsdp" or config.precision == "fp16"):
         raise InputError("ipex=true works with neither strategy=fsdp nor precision=fp16. Drop one of them.")
 

@@ -76,9 +76,23 @@ def shares(span: slice, rank: int, ranks: int, most: int) -> list[tuple[slice, f
     size = span.stop - span.start
     mine = _part(span, rank, ranks)
     count = -(-size // (ranks * most))
-    pieces = (_part(mine, index, count) for index in range(count))
-    borrowed = slice(span.start, min(span.start + 2, span.stop))
-    return [(one, (one.stop - one.start) / size) if one.stop > one.start else (borrowed, 0.0) for one in pieces]
+    return [_weighed(_part(mine, index, count), span) for index in range(count)]
+
+
+def virtual_ranks_of(rank: int, ranks: int, virtual: int) -> range:
+    return range(virtual)[_part(slice(0, virtual), rank, ranks)]
+
+
+def virtual_shares(span: slice, numbers: range, virtual: int, count: int) -> list[tuple[slice, float]]:
+    """The parts of some virtual ranks, each in `count` micro-batches. No real rank has a say in where they are cut."""
+    parts = (_part(span, number, virtual) for number in numbers)
+    return [_weighed(_part(part, index, count), span) for part in parts for index in range(count)]
+
+
+def _weighed(part: slice, batch: slice) -> tuple[slice, float]:
+    if part.stop == part.start:
+        return slice(batch.start, min(batch.start + 2, batch.stop)), 0.0
+    return part, (part.stop - part.start) / (batch.stop - batch.start)
 
 
 def _part(span: slice, index: int, count: int) -> slice:

@@ -11,10 +11,11 @@ from harness.checkpoint.manifest import Damaged, Manifest
 from harness.evidence import curves
 from harness.evidence.curves import Curves, Series
 from harness.metrics import epochs, keys, rows
-from harness.run import history, recipe, seam
+from harness.run import code_record, history, recipe, seam
 from harness.run.folder import RunFolder
 from harness.run.history import AttemptRecord
 from harness.runtime import console
+from harness.runtime.errors import InputError
 
 JUMP = 6.0  # in units of the curve's noise
 
@@ -57,6 +58,7 @@ def check(folder: RunFolder) -> Findings:
     if fault := recipe.fault_in_config(folder, newest):
         found.problems.append(f"{fault}.")
     found.problems += _faults_in_history(folder, attempts, intact)
+    found.problems += dict.fromkeys(_faults_in_code(folder, attempts))
     curve = curves.read(folder.metrics)
     found.steps = len(curve.steps)
     first = attempts[0].start_step if attempts else newest.origin["step"] if newest else 0
@@ -88,6 +90,14 @@ def _faults_in_history(folder: RunFolder, attempts: list[AttemptRecord], intact:
         needed = last.end_step if saved else last.start_step if last.start_step > attempts[0].start_step else None
         if needed is not None and max(there, default=-1) < needed:
             yield f"The checkpoint of step {needed} is missing." if there else "The run has no checkpoint."
+
+
+def _faults_in_code(folder: RunFolder, attempts: list[AttemptRecord]) -> Iterator[str]:
+    for name in dict.fromkeys(one.code for one in attempts if one.code):
+        try:
+            yield from code_record.CodeRecord.at(folder.code / name).faults()
+        except InputError as problem:
+            yield str(problem)
 
 
 def _edits_to_curve(

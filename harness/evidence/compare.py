@@ -1,13 +1,12 @@
 """Where two runs diverge: the one comparison behind `drill`, `check --replay` and `check --against`."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness.checkpoint import store
 from harness.checkpoint.manifest import LeafDigests, differing_leaves
 from harness.metrics import keys, rows
-from harness.metrics.rows import Row
 from harness.run.folder import RunFolder
 from harness.runtime import console
 
@@ -41,7 +40,9 @@ class Comparison:
         if self.step is None:
             state = f", and the whole state at step {self.states[-1]}" if self.states else ""
             return f"identical in {console.count(self.steps, 'shared step')}{state}"
-        parts = []
+        parts: list[tuple[int | None, str]] = (
+            [(self.row_step, "one of the two has no row")] if self.row_step and not self.values else []
+        )
         if self.values:
             parts.append((self.row_step, f"{self.key} is {self.values[0]!r} and {self.values[1]!r}"))
         if self.pieces:
@@ -49,12 +50,14 @@ class Comparison:
         return "; ".join(f"at step {step}, {text}" for step, text in sorted(parts, key=lambda part: part[0] or 0))
 
 
-def compare(first: Trace, second: Trace) -> Comparison:
+def compare(first: Trace, second: Trace, every_key: bool = False) -> Comparison:
+    """Losses and learning rates count, and with `every_key` all that is not a measured time or size."""
     steps, in_rows = 0, {}
     equal: list[int] = []
-    for one, other in _shared_rows(first.metrics, second.metrics):
+    for one, other in rows.shared(first.metrics, second.metrics):
         differing = (key for key in one if one[key] != other.get(key, one[key]))
-        if key := next((key for key in differing if keys.is_loss(key) or keys.is_lr(key)), None):
+        computed = (key for key in differing if "/" in key and not key.startswith("work/"))
+        if key := next((key for key in computed if every_key or keys.is_loss(key) or keys.is_lr(key)), None):
             in_rows = {"row_step": one["step"], "key": key, "values": (one[key], other[key])}
             break
         steps += 1
@@ -63,15 +66,3 @@ def compare(first: Trace, second: Trace) -> Comparison:
             return Comparison(steps, equal, **in_rows, state_step=step, pieces=tuple(pieces))
         equal.append(step)
     return Comparison(steps, equal, **in_rows)
-
-
-def _shared_rows(first: Path, second: Path) -> Iterator[tuple[Row, Row]]:
-    others = filter(None, rows.read(second))
-    other = next(others, None)
-    for row in filter(None, rows.read(first)):
-        while other and other["step"] < row["step"]:
-            other = next(others, None)
-        if other is None:
-            return
-        if other["step"] == row["step"]:
-            yield row, other

@@ -11,8 +11,8 @@ from typing import Any
 from harness.checkpoint.manifest import LeafDigests, differing_leaves
 from harness.config.schema import Config
 from harness.data.sources import DatasetSource
-from harness.evidence import scratch
 from harness.evidence.compare import Comparison, Trace, compare
+from harness.launch import scratch
 from harness.metrics import keys
 from harness.run import witness
 from harness.run.control import Orders

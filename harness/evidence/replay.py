@@ -1,6 +1,5 @@
 """`check --replay`: training straight across a seam, to see whether it left any trace."""
 
-import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,14 +7,14 @@ from pathlib import Path
 from harness.checkpoint import manifest, store
 from harness.config.settings import is_own_loop
 from harness.config.validate import validate
-from harness.evidence import scratch
 from harness.evidence.compare import Comparison, Trace, compare
+from harness.launch import retrain, scratch
 from harness.launch.saved_runs import trainer_settings
 from harness.run import provenance, recipe
 from harness.run.control import Orders
 from harness.run.folder import RunFolder
 from harness.run.history import AttemptRecord
-from harness.runtime import console
+from harness.runtime import console, urls
 from harness.runtime.errors import InputError
 
 
@@ -48,9 +47,7 @@ def replay(folder: RunFolder, intact: list[int], announce: bool) -> Replay:
         (copy := RunFolder(Path(temporary, "run"))).path.mkdir()
         copy.create(settings := recipe.settings_of(folder))
         if before is not None:
-            source = store.path_of(folder.checkpoints, before)
-            for name in (source.name, *manifest.read(source).frozen):
-                shutil.copytree(folder.checkpoints / name, copy.checkpoints / name)
+            retrain.copy_checkpoint(folder, before, copy)
         if is_own_loop(settings):
             _run_script(folder, seams[-1], copy, end)
         else:
@@ -74,13 +71,19 @@ def _train(folder: RunFolder, attempt: AttemptRecord, copy: RunFolder, end: int,
     config = validate(trainer_settings(folder))
     config.trainer.threads = attempt.numerics.get("trainer.threads")
     pinned = manifest.read(store.path_of(folder.checkpoints, end)).notes.parent if from_the_start else None
-    if pinned and config.fork and (parent := RunFolder(Path(config.fork).expanduser())).is_run():
+    if (
+        pinned
+        and config.fork
+        and config.fork_step is None
+        and (parent := RunFolder(Path(config.fork).expanduser())).is_run()
+    ):
         config.fork = str(store.path_of(parent.checkpoints, pinned["step"]))
     gone = InputError(
         f"{folder} began from {config.fork or config.init_from}, which is gone or has changed, and it has kept no "
         "checkpoint from before its seam. So there is nothing to replay from. Drop --replay."
     )
-    if pinned and not Path(str(config.fork or config.init_from)).expanduser().exists():
+    source = str(config.fork or config.init_from)
+    if pinned and not (urls.is_url(source) or Path(source).expanduser().exists()):
         raise gone
     scratch.train(scratch.quiet(config, end), copy)
     taken = manifest.read(store.path_of(copy.checkpoints, end)).notes.parent or {}

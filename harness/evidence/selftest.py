@@ -13,9 +13,9 @@ import torch
 from harness.config.compose import Composer
 from harness.config.schema import Config
 from harness.config.settings import override
-from harness.evidence import scratch, throughput
+from harness.evidence import throughput
 from harness.evidence.compare import Trace, compare
-from harness.launch import process, single
+from harness.launch import process, scratch, single
 from harness.run import witness
 from harness.run.folder import RunFolder
 from harness.runtime import capabilities, devices

@@ -66,7 +66,8 @@ def attempts(status: Status) -> Table:
         ended = one["state"] if one["ended"] == one["state"] else f"{one['state']}: {one['ended']}"
         lost = "" if one["seconds_lost"] is None else console.duration(one["seconds_lost"])
         changed = f"; changed: {', '.join(one['changed'])}" if one["changed"] else ""
-        evidence = f"{one['seam_detail'] or ''}{changed}"
+        passed = f"; the fault at step {one['passing_fault']} did not come back" if one["passing_fault"] else ""
+        evidence = f"{one['seam_detail'] or ''}{changed}{passed}"
         table.append([str(one["number"]), steps, one["device"], ended or "running", lost, one["seam"] or "", evidence])
     return table
 

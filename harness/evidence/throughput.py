@@ -9,8 +9,7 @@ import torch.nn.functional as F
 
 from harness.config.compose import Composer
 from harness.config.settings import override
-from harness.evidence import scratch
-from harness.launch import process, single
+from harness.launch import process, scratch, single
 from harness.runtime import capabilities, devices
 from harness.runtime.errors import RunError
 from harness.runtime.heartbeat import Heartbeat

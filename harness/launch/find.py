@@ -95,7 +95,7 @@ def _remedies(folder: RunFolder, changed: list[Difference], settings: Settings) 
             overrides.append(f"{one.key}={one.new}")
             listed = [Difference(key, usual.get(key, ABSENT), value) for key, value in options.items()]
             overrides += [_spelled(option) for option in listed if option.old != option.new]
-        elif one.key not in ("fork", "init_from", "init_skip"):
+        elif one.key not in ("fork", "fork_step", "init_from", "init_skip"):
             overrides.append(_spelled(one))
     return (
         f"To continue it as it is: {folder.resume_command()}\n"

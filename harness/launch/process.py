@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 
 from harness.run import provenance
 from harness.run.ending import Ending, cause_of_exit, ending_of, stopped_by
-from harness.runtime import clock, console, devices, signals, torch_private
+from harness.runtime import clock, console, devices, signals, torch_private, user_code
 from harness.runtime.errors import HarnessError, RunError, Superseded
 from harness.runtime.heartbeat import Heartbeat, Watchdog
 
@@ -74,9 +74,10 @@ def reported(work: Callable[[], object], log: Path | None = None) -> Ending:
 
 
 def _child(
-    work: Callable[[Heartbeat], object], heartbeat: Heartbeat, sender: Connection, stacks: str, log: Path
+    work: Callable[[Heartbeat], object], heartbeat: Heartbeat, sender: Connection, stacks: str, log: Path, configs: Any
 ) -> None:
     _bind_to_parent()
+    user_code.CONFIGS.update(configs)  # a spawned process has composed nothing
     heartbeat.patience = 0
 
     def attempt() -> None:
@@ -115,7 +116,8 @@ class Child:
         descriptor, self._stacks = tempfile.mkstemp(prefix="harness-stacks-")
         os.close(descriptor)
         self._receiver, sender = multiprocessing.Pipe(duplex=False)
-        self._process = _context(fresh).Process(target=_child, args=(work, heartbeat, sender, self._stacks, log))
+        arguments = work, heartbeat, sender, self._stacks, log, user_code.CONFIGS
+        self._process = _context(fresh).Process(target=_child, args=arguments)
         with signals.deferred():
             self._process.start()
         sender.close()

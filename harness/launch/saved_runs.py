@@ -39,7 +39,7 @@ def base_for(typed: Mapping[str, Any]) -> Settings | None:
     parent = named.run_around(str(typed["fork"])) if typed.get("fork") else None
     if parent and not is_own_loop(recipe.settings_of(parent)):
         settings = trainer_settings(parent)
-        settings.update(init_from=None, init_skip=[])
+        settings.update(fork_step=None, init_from=None, init_skip=[])
         settings["run"].update(dir=None, sweep=None, mirror=None)
         return settings
     return None

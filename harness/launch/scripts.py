@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harness.launch import restarts
-from harness.run import control, history
+from harness.run import code_record, control, history
 from harness.run.control import Control, Orders
 from harness.run.ending import FINISHED, Ending, cause_of_exit, stopped_by
 from harness.run.folder import RunFolder
@@ -30,12 +30,16 @@ class ScriptSupervisor:
         hang_seconds: float | None = 600,
         orders: Orders | None = None,
         cwd: str | None = None,
+        code: Path | None = None,
     ) -> None:
-        """`words` follow `python`. With `orders`, the script's own output is kept back unless it fails."""
-        if words[0] != "-m" and not Path(cwd or "", words[0]).is_file():
+        """`words` follow `python`. With `orders`, the script's own output is kept back unless it fails.
+
+        `code` is the index of recorded code, to run in place of the files.
+        """
+        if not code and words[0] != "-m" and not Path(cwd or "", words[0]).is_file():
             raise InputError(f"There is no script {words[0]}. Correct the path.")
         self._words, self._max_restarts, self._hang_seconds = words, max_restarts, hang_seconds
-        self._orders, self._cwd = orders, cwd
+        self._orders, self._cwd, self._code = orders, cwd, code
         self._process: subprocess.Popen[bytes] | None = None
         self._impatient = False
         self._signals = signals.StopSignals(self._quit)
@@ -55,6 +59,10 @@ class ScriptSupervisor:
             while not self._signals.received:
                 before = self.folder, restarts.newest_step(self.folder)
                 ending = self._attempt(number := number + 1)
+                self._pin_code()
+                if ending.replay and not self._signals.received:
+                    console.say("Running the script again, to see whether that comes back.")
+                    continue
                 if ending.state != "crashed" or self._signals.received:
                     return ending
                 when = f"after step {self._heartbeat.step}" if self._heartbeat.begun else "while starting"
@@ -71,6 +79,16 @@ class ScriptSupervisor:
                 restarts.wait(fruitless, lambda: self._signals.received)
             return stopped_by(self._signals.received)
 
+    def _pin_code(self) -> None:
+        """A restart runs what the command started with, whatever has been edited since."""
+        if self.folder and self._heartbeat.begun and code_record.is_whole(self.folder):
+            record = code_record.latest(self.folder)
+            self._code = record.path.absolute() if record and "__main__" in record.modules else self._code
+
+    def _is_edited(self) -> bool:
+        sources = code_record.CodeRecord.at(self._code).sources().values() if self._code else ()
+        return any(not Path(path).is_file() or Path(path).read_bytes() != content for path, content in sources)
+
     def _attempt(self, number: int) -> Ending:
         self._control.report(None)
         self._heartbeat.begun, self._heartbeat.stop, self._heartbeat.patience = False, 0, 0
@@ -79,10 +97,12 @@ class ScriptSupervisor:
             **os.environ,
             control.VARIABLE: f"{self._control.path}{os.pathsep}{number}",
         }
+        recorded = ["-m", "harness.run.recorded_script"] if self._is_edited() else []
+        environment.update({code_record.VARIABLE: str(self._code)} if recorded else {})
         with tempfile.TemporaryFile() as output:
             kept = output if self._orders else None
             self._process = process = subprocess.Popen(
-                [sys.executable, *self._words],
+                [sys.executable, *recorded, *self._words],
                 env=environment,
                 cwd=self._cwd,
                 stdout=kept,

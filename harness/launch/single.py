@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
+import shutil
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -87,7 +88,21 @@ def claimed(folder: RunFolder, config: Config, heartbeat: Heartbeat) -> Iterator
                     folder.create(settings_of(config))
                 except OSError as problem:
                     raise InputError(f"Cannot write to {folder}: {problem}. Choose a folder with room.") from None
-            yield not _is_done(folder, config)
+            with parent_at_step(config, folder):
+                yield not _is_done(folder, config)
+
+
+@contextlib.contextmanager
+def parent_at_step(config: Config, folder: RunFolder) -> Iterator[None]:
+    """Have the checkpoint ready that `fork_step` means."""
+    if config.fork and config.fork_step is not None and not store.steps(folder.checkpoints):
+        from harness.launch import any_step  # it trains, through this module
+
+        any_step.put(config.fork, config.fork_step, RunFolder(folder.fork_source))
+    try:
+        yield
+    finally:
+        shutil.rmtree(folder.fork_source, ignore_errors=True)
 
 
 def _is_done(folder: RunFolder, config: Config) -> bool:
@@ -115,7 +130,7 @@ def attempt(
 
 
 def require_single(config: Config) -> None:
-    if config.strategy != "single":
+    if config.strategy != "single" and not config.trainer.virtual_ranks:
         raise InputError(
             f"strategy={config.strategy} needs torchrun to start its processes: "
             f"torchrun --nproc-per-node 2 -m harness train strategy={config.strategy}"

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from harness.checkpoint import store
 from harness.config.schema import Config
 from harness.launch import process, remedies, restarts
-from harness.run import history
+from harness.run import code_record, history
 from harness.run.ending import Ending, stopped_by
 from harness.run.folder import RunFolder
 from harness.runtime import console, signals
@@ -67,6 +67,8 @@ class Supervisor:
                     self._record(ending)
                     if ending.state != "crashed":
                         return ending
+                    if self.heartbeat.begun and code_record.is_whole(self._folder):  # whatever has been edited since
+                        self._config = dataclasses.replace(self._config, code="recorded")
                     self._tell(ending, self._child.stacks)
                     if restarts.newest_step(self._folder) not in (-1, *before):
                         self._fruitless = self._losses = self._shortages = 0
@@ -126,6 +128,7 @@ class Supervisor:
     def _split_further(self) -> bool:
         config, before = self._config, self._config.trainer.micro_batches
         count = min(2 * before, config.recovery.max_micro_batches or 1, config.data["batch_size"])
+        count = min(count, config.data["batch_size"] // (config.trainer.virtual_ranks or 1))
         if count <= before:
             return False
         console.warn(

@@ -1,19 +1,24 @@
 """`train` as one rank among those that torchrun started. Its agent is the supervisor."""
 
 import contextlib
+import dataclasses
 import faulthandler
 import logging
 import os
 import threading
 import time
 from collections.abc import Collection
+from pathlib import Path
 
 import torch.distributed as dist
 
 from harness.config.schema import Config
+from harness.config.validate import validate
 from harness.launch import process, single
+from harness.launch.saved_runs import named_run, trainer_settings
+from harness.run import code_record, provenance
 from harness.run.ending import FINISHED, Ending, ending_of
-from harness.run.folder import RunFolder
+from harness.run.folder import RunFolder, runs_under
 from harness.runtime import console, signals
 from harness.runtime import ranks as ranks_module
 from harness.runtime.errors import HarnessError, InputError
@@ -24,6 +29,8 @@ WEEK = 7 * 24 * 3600.0
 
 
 def train(config: Config, typed: Collection[str], interpolated: Collection[str]) -> Ending:
+    if config.trainer.virtual_ranks:  # which share the work themselves
+        config = dataclasses.replace(config, strategy="ddp")
     if config.strategy == "single":
         raise InputError("Under torchrun, say how the ranks share the work: add strategy=ddp or strategy=fsdp.")
     signals.die_with_parent()  # a rank that outlived its agent would hold the lock
@@ -37,7 +44,7 @@ def train(config: Config, typed: Collection[str], interpolated: Collection[str])
         single.unsupervised(config)
 
         def claim() -> tuple[Config, RunFolder, bool]:
-            settled = single.with_forked_settings(config, typed, in_child=False)
+            settled = single.with_forked_settings(_as_launched(config), typed, in_child=False)
             settled, folder = single.locate(settled, typed, interpolated)
             return settled, folder, stack.enter_context(single.claimed(folder, settled, heartbeat))
 
@@ -60,6 +67,20 @@ def train(config: Config, typed: Collection[str], interpolated: Collection[str])
         signals.handle_all(lambda *_: None)  # the agent ends the others as soon as one rank has left
         dist.destroy_process_group()
     return single.crash_shown(ending, folder)
+
+
+def _as_launched(config: Config) -> Config:
+    """torchrun restarts the whole command. Its run goes on with the config and code that it had, not with edits."""
+    if str(config.resume).lower() == "false":
+        return config
+    home = Path(named_run(config.resume) or config.run.dir or Path(config.run.root, config.name)).expanduser()
+    launch = provenance.command()["launch"]
+    for folder in runs_under(home):
+        if [one.origin.get("launch") for one in folder.history()[-1:]] == [launch] and code_record.is_whole(folder):
+            saved = validate({**trainer_settings(folder), "resume": str(folder), "code": "recorded"})
+            saved.trainer.stop_at, saved.trainer.max_time = config.trainer.stop_at, config.trainer.max_time
+            return saved
+    return config
 
 
 def _watch(heartbeat: Heartbeat, seconds: float | None) -> None:

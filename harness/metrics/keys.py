@@ -1,6 +1,7 @@
 """What the keys of a row mean."""
 
 import functools
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -33,6 +34,11 @@ def main_loss(row: Mapping[str, Any]) -> str | None:
         return LOSS
     likely = (key for key in row if key.startswith("train/") and not is_lr(key) and not _MEASURED.search(key))
     return next(filter(is_loss, row), None) or next(likely, None)
+
+
+def diverged(key: str, value: float, main: str | None) -> bool:
+    """A value that only may be the loss is allowed to be infinite."""
+    return not math.isfinite(value) and (is_loss(key) or (key == main and math.isnan(value)))
 
 
 @functools.lru_cache(4096)

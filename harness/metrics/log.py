@@ -68,8 +68,8 @@ class MetricsLog:
             self._fetched = self._clock()
         for made, row in waiting:
             for key, value in () if math.isfinite(sum(row.values())) else row.items():
-                if not math.isfinite(value) and (keys.is_loss(key) or (key == keys.main_loss(row) and value != value)):
-                    raise NonFinite(f"At step {row['step']}, {key} is {value}.")
+                if keys.diverged(key, value, keys.main_loss(row)):
+                    raise NonFinite(f"At step {row['step']}, {key} is {value}.", row["step"])
             self.digest, self._last_line = self.whole_digest(), rows.encode(row)
             self._file.write(self._last_line)
             self.epochs.add(row, made - self._made)

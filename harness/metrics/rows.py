@@ -82,6 +82,19 @@ def read(path: Path) -> Iterator[Row | None]:
             yield from records if whole else map(_parse, lines)
 
 
+def shared(first: Path, second: Path) -> Iterator[tuple[Row, Row]]:
+    """The rows of the steps that two curves have."""
+    others = filter(None, read(second))
+    other = next(others, None)
+    for row in filter(None, read(first)):
+        while other and other["step"] < row["step"]:
+            other = next(others, None)
+        if other is None:
+            return
+        if other["step"] == row["step"]:
+            yield row, other
+
+
 def end_of(file: BinaryIO, step: int | None) -> int:
     """The offset after the last whole row, or after the last one up to `step`."""
     for offset, line in files.lines_backwards(file):

@@ -4,6 +4,7 @@ import contextlib
 import math
 import platform
 import shutil
+import sys
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -21,7 +22,7 @@ from harness.metrics.epochs import Epochs
 from harness.metrics.log import MetricsLog
 from harness.metrics.progress import Progress
 from harness.metrics.rows import Row
-from harness.run import dashboard, history, provenance, recipe, seam
+from harness.run import code_record, dashboard, history, provenance, recipe, seam
 from harness.run.ending import Ending
 from harness.run.folder import RunFolder
 from harness.run.history import AttemptRecord
@@ -45,6 +46,7 @@ class Attempt:
         before = _close_abandoned(folder)
         self.number = max([one.number for one in before] + [resumed.attempt if resumed else 0]) + 1
         self._unwritten: list[dict[str, Any]] = []  # events that a full disk has refused
+        self._code: str | None = None
         notes = resumed.notes if resumed else Notes()
         self.run = notes.run or next((one.run for one in before if one.run), None) or uuid.uuid4().hex
         self._since = notes.curve["since"] if notes.curve else at.step
@@ -64,14 +66,16 @@ class Attempt:
             Epochs(folder.epochs, at.epoch, notes.epoch, folder.metrics),
             dashboard.open_board(folder, options.settings, at.step) if options.log.tensorboard else None,
             Progress(at.step, total, options.script) if options.log.progress else None,
-            self._compare,
+            self._on_row,
             options.clock,
             notes.curve["digest"] if notes.curve and at.step > self._since else None,
         )
 
         details = {"device": str(device), "numerics": numerics, "changed": changed, "total_steps": total}
         details.update(tensorboard=options.log.tensorboard, hardware=devices.hardware(device), harness=__version__)
-        details.update(python=platform.python_version(), run=self.run, **provenance.git())
+        details.update(python=platform.python_version(), run=self.run, **provenance.git(), **provenance.command())
+        details.update(ranks=options.ranks.size, code=self._record_code())
+        self.suspect = before[-1].non_finite if before and (before[-1].non_finite or 0) > at.step else None
         details.update({"script": provenance.script()} if options.script else {})
         # The verdict so far is on record from the start, since this attempt may be killed too.
         self._append(history.event("start", self.number, at.step, **details), *self._seam_events())
@@ -87,6 +91,17 @@ class Attempt:
         self._unwritten += events
         if self._unwritten and self._folder.is_ours() and history.append(self._folder.attempts, *self._unwritten):
             self._unwritten = []
+
+    def _record_code(self) -> str | None:
+        self._modules = len(sys.modules)
+        try:
+            self._code = code_record.write(self._folder)
+        except OSError as problem:
+            console.warn(f"Could not record the code in {self._folder.code}: {problem}")
+        return self._code
+
+    def note(self, kind: str, step: int, **details: Any) -> None:
+        self._append(history.event(kind, self.number, step, **details))
 
     def bind(self, notes: Notes) -> None:
         """Put into a checkpoint's notes what ties it to this run's history."""
@@ -123,7 +138,9 @@ class Attempt:
         details = {"seam": found.verdict, "detail": found.detail, "repeated": found.repeated}
         return [history.event("seam", self.number, self._start, **details)]
 
-    def _compare(self, row: Row) -> None:
+    def _on_row(self, row: Row) -> None:
+        if len(sys.modules) != self._modules and self._folder.is_ours() and self._code != self._record_code():
+            self.note("code", row["step"], code=self._code)  # something of the user's was imported late
         if not self._seam:
             return
         self._seam.compare(row)
@@ -173,6 +190,7 @@ class Attempt:
                 self.log.flush()
         self.conclude_seam()
         details: dict[str, Any] = {"state": ending.state, "cause": ending.cause, "best": best}
+        details.update({"non_finite": ending.non_finite} if ending.non_finite else {})
         details["curve"] = {"since": self._since, "digest": self.log.whole_digest()}
         self._append(history.event("end", self.number, step, **details))
         dashboard.show_seams(self.log.board, self._folder)

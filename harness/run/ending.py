@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from harness.runtime import signals
-from harness.runtime.errors import HarnessError
+from harness.runtime.errors import HarnessError, NonFinite
 
 if TYPE_CHECKING:
     from harness.runtime.faults import Fault
@@ -27,6 +27,8 @@ class Ending:
     cause: str
     status: int  # the command's exit status
     fault: "Fault | None" = None
+    non_finite: int | None = None  # the step
+    replay: bool = False  # whether one more attempt is to look into that
 
 
 FINISHED = Ending("finished", "finished", 0)
@@ -48,6 +50,8 @@ def ending_of(error: BaseException | None) -> Ending:
     if isinstance(error, bdb.BdbQuit):
         return Ending("failed", "the debugger quit", 1)
     text = next(iter(str(error).strip().splitlines()), "")[:300]
+    if isinstance(error, NonFinite):
+        return Ending("failed", text, error.status, non_finite=error.step, replay=error.replay)
     if isinstance(error, HarnessError):
         return Ending("failed", text, error.status)
     from harness.runtime import faults  # torch, which `harness run` itself does without

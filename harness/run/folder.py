@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -55,6 +56,15 @@ class RunFolder:
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
+
+    @property
+    def code(self) -> Path:
+        return self.path / "code"
+
+    @property
+    def fork_source(self) -> Path:
+        """The state of a fork's parent at a step that had to be recomputed, until the fork has its own checkpoint."""
+        return self.path / ".parent"
 
     @property
     def set_aside(self) -> Path:
@@ -171,6 +181,8 @@ class RunFolder:
                     begun = self.config, self.attempts, self.log, self.metrics, self.epochs, self.mirror_progress
                     for path in begun if unused else ():
                         path.unlink(missing_ok=True)
+                    for path in (self.code, self.fork_source) if unused else ():
+                        shutil.rmtree(path, ignore_errors=True)
         finally:
             lock.release()
             if unused:

@@ -16,6 +16,7 @@ from harness.runtime import console, files
 
 VANISHED = "killed, or the machine went down"
 UNSAVED = "stopped without saving"
+_ORIGIN = ("hardware", "harness", "python", "git", "dirty", "command", "cwd", "launch", "ranks")
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class AttemptRecord:
     numerics: dict[str, Any]
     run: str | None = None  # the id that its checkpoints have
     script: dict[str, Any] | None = None  # the `words` after `python` that started it, and its `cwd`
+    code: str | None = None  # the name of its index in code/
+    origin: dict[str, Any] = field(default_factory=dict)  # where it ran: see _ORIGIN
     total_steps: int | None = None
     tensorboard: bool = False
     changed: list[str] = field(default_factory=list)  # numerics, against the attempt before
@@ -46,6 +49,8 @@ class AttemptRecord:
     cause: str | None = None
     best: dict[str, Any] | None = None  # the run's best metric when this attempt ended
     curve: dict[str, int] | None = None  # as in a checkpoint's notes, but with the last row
+    non_finite: int | None = None  # the step at which it met a NaN or an infinity
+    passing_fault: int | None = None  # the step at which the attempt before it did, and this one did not
 
 
 def summary(attempt: AttemptRecord) -> str:
@@ -127,14 +132,19 @@ def _fold(one: dict[str, Any], attempts: dict[int, dict[str, Any]]) -> None:
     if one["event"] == "start":
         kept = {key: one[key] for key in ("device", "numerics", "total_steps", "tensorboard", "changed")}
         attempts[number] = {"number": number, "start_step": step, "started": time, **kept}
-        attempts[number].update(run=one.get("run"), script=one.get("script"))
+        attempts[number].update(run=one.get("run"), script=one.get("script"), code=one.get("code"))
+        attempts[number]["origin"] = {key: one[key] for key in _ORIGIN if key in one}
         return
     # A full disk may have cost the start. What followed still counts.
     attempts.setdefault(number, {"number": number, "start_step": step, "started": time, "device": "?", "numerics": {}})
     if one["event"] == "plan":
         attempts[number]["total_steps"] = one["total_steps"]
+    elif one["event"] == "code":
+        attempts[number]["code"] = one["code"]
+    elif one["event"] == "passing fault":
+        attempts[number]["passing_fault"] = step
     elif one["event"] == "seam":
         attempts[number]["seam"] = Seam(one["seam"], one["detail"], one["repeated"])
     elif one["event"] == "end":
         attempts[number].update(end_step=step, end_time=time, state=one["state"], cause=one["cause"])
-        attempts[number].update(best=one.get("best"), curve=one.get("curve"))
+        attempts[number].update(best=one.get("best"), curve=one.get("curve"), non_finite=one.get("non_finite"))

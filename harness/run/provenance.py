@@ -2,24 +2,22 @@
 
 import functools
 import os
+import platform
 import re
-import site
 import subprocess
 import sys
-import sysconfig
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 import xxhash
 
 from harness.config.settings import compare_flat
-from harness.runtime import devices, signals
+from harness.runtime import clock, devices, signals, urls, user_code
+from harness.runtime.user_code import Source
 
 _STARTED_IN = os.getcwd()
-_PACKAGE = Path(__file__).parents[1]
 
 
 def numerics(device: torch.device) -> dict[str, Any]:
@@ -50,29 +48,26 @@ def changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
 
 @functools.cache
 def own_source() -> str:
-    return _hash(str(path) for path in _PACKAGE.rglob("*.py"))
+    return _hash(Source(str(path), path.read_bytes()) for path in user_code.PACKAGE.rglob("*.py"))
 
 
-@functools.cache
-def _installed() -> tuple[str, ...]:
-    folders = [*site.getsitepackages(), site.getusersitepackages(), str(_PACKAGE)]
-    folders += [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "scripts")]
-    return tuple(folder + os.sep for folder in folders)
-
-
-def is_users(path: str) -> bool:
-    """Whether a file is of code that is not installed."""
-    return not path.startswith(_installed()) and os.path.isfile(path)
-
-
-def _users_modules() -> dict[str, set[str]]:
+def _users_modules() -> dict[str, set[Source]]:
     """The files of the user's code that is imported, by top-level name."""
     found = defaultdict(set)
-    for name, module in list(sys.modules.items()):
-        path = vars(module).get("__file__") if type(module) is type(sys) else None
-        if isinstance(path, str) and is_users(path):
-            found[name.partition(".")[0]].add(path)
+    for name, source in user_code.imported().items():
+        found[name.partition(".")[0]].add(source)
     return found
+
+
+def command() -> dict[str, Any]:
+    """What was typed, and where. `launch` is the same in all ranks that one torchrun has started and restarted."""
+    launch = os.environ.get("TORCHELASTIC_RUN_ID") and _agent()
+    return {"command": urls.without_secrets(sys.argv[1:]), "cwd": os.getcwd(), "launch": launch}
+
+
+def _agent() -> str:
+    ticks = clock.parent_ticks() or os.environ["TORCHELASTIC_RUN_ID"]
+    return xxhash.xxh3_64_hexdigest(f"{platform.node()} {os.getppid()} {ticks}".encode())
 
 
 def script() -> dict[str, Any] | None:
@@ -81,13 +76,13 @@ def script() -> dict[str, Any] | None:
     if not getattr(main, "__file__", None) or signals.in_notebook():
         return None
     name = main.__spec__ and main.__spec__.name.removesuffix(".__main__")
-    return {"words": [*(["-m", name] if name else sys.argv[:1]), *sys.argv[1:]], "cwd": _STARTED_IN}
+    return {"words": [*(["-m", name] if name else sys.argv[:1]), *command()["command"]], "cwd": _STARTED_IN}
 
 
-def _hash(paths: Iterable[str]) -> str:
+def _hash(sources: Iterable[Source]) -> str:
     hasher = xxhash.xxh3_64()
-    for path in sorted(paths):
-        hasher.update(Path(path).read_bytes().replace(b"\r\n", b"\n"))
+    for source in sorted(sources):
+        hasher.update(source.content.replace(b"\r\n", b"\n"))
     return hasher.hexdigest()
 
 

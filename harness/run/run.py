@@ -18,6 +18,7 @@ from harness.run import loop_state, recipe, script
 from harness.run.attempt import Attempt
 from harness.run.ending import Paused, ending_of
 from harness.run.epochs import EpochLoop
+from harness.run.nan_probe import NanProbe
 from harness.run.options import RunOptions
 from harness.run.saving import Saving
 from harness.run.script_batches import Batches
@@ -36,6 +37,7 @@ class Run:
     """
 
     _entered = begun = finished = False
+    name_samples: Callable[[], str] | None = None  # of the step in progress, if the loop knows them
 
     def __init__(
         self,
@@ -97,6 +99,7 @@ class Run:
             self.cursor.expected = tree.from_json(upcoming[0]) if any(upcoming) else None
         self._script = ScriptLoop(self) if options.script else None
         self._attempt: Attempt | None = None  # rank 0's alone
+        self._probe: NanProbe | None = None
         self._entered, self.begun, self.finished = True, False, False
         if options.script:
             Seeder(options.seed, "setup", devices=devices.seeders([devices.resolve("auto")])).reseed()
@@ -171,6 +174,8 @@ class Run:
         except OSError as problem:
             raise RunError(f"Cannot write to {options.folder}: {problem}. Make room, and run it again.") from None
         self._saving, self.begun = Saving(self, self._attempt), True
+        if suspect := options.ranks.on_rank0(lambda: self._attempt and self._attempt.suspect):
+            self._probe = self._stack.enter_context(contextlib.closing(NanProbe(self, suspect)))
 
     def expect(self, total: int) -> None:
         """Give the run's length, if `begin` did not know it."""
@@ -235,6 +240,8 @@ class Run:
             self._take_over(None)
         if self._script:
             values = self._script.row_of_step(values)
+        if self._probe:
+            self._probe.after_step(self._step + 1, values)
         self._step += 1
         self.cursor.offset += self.cursor.used
         evaluation = self.notes.scores = {key: value for key, value in values.items() if keys.is_evaluation(key)}
@@ -245,6 +252,15 @@ class Run:
             row.update(self._saving.checkpointer.take_timings())
             self._saving.guarded(attempt.log.add, row, self.cursor.samples, evaluation, self._step == self.total)
         self.between_steps(must_save=first)
+        if self._probe and self._probe.step == self._step:
+            self._probe.acquit(self._attempt)
+            self._probe = None
+
+    def describe_batch(self) -> str:
+        """That of the step in progress."""
+        cursor = self.cursor
+        place = f"the one from position {cursor.offset} of epoch {cursor.epoch}" if cursor.used else "the loop's own"
+        return f"{place}, with {self.name_samples()}" if self.name_samples else place
 
     def between_steps(self, must_save: bool = False) -> None:
         """End the epoch if it is over, save if due, stop if asked, and seed the next step."""
@@ -334,7 +350,7 @@ class Run:
                 raise
             finally:
                 if self.begun:
-                    self._saving.close(error)
+                    self._saving.close(error, self._probe.step if self._probe else None)
                 ending = ending_of(None if self.finished else error)
                 if self._attempt:
                     self._attempt.end(ending, self.step if self.begun else self._step, self.best.best)

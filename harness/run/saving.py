@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 from harness.checkpoint import shards, tree
 from harness.checkpoint.checkpointer import Checkpointer, Snapshot
 from harness.checkpoint.manifest import Manifest
+from harness.config.settings import override
 from harness.run.attempt import Attempt
+from harness.runtime import console
 from harness.runtime.errors import InputError, NonFinite, RunError, Superseded
 
 if TYPE_CHECKING:
@@ -114,13 +116,24 @@ class Saving:
             self.save(step, wait=True)
         self._ranks.on_rank0(lambda: self.checkpointer.require(step))
 
-    def close(self, error: BaseException | None) -> None:
+    def close(self, error: BaseException | None, suspect: int | None) -> None:
+        """`suspect` is the step of a NaN that this attempt was looking into."""
         if isinstance(error, NonFinite):
             with contextlib.suppress(NonFinite):
                 self.checkpointer.wait()
-            remedy = "Fork from a checkpoint with a lower learning rate, or with gradient clipping."
-            error.args = (f"{error} Nothing more is saved. {self.checkpointer.newest()}\n{remedy}",)
+            error.replay = self.checkpointer.committed is not None and error.step > (suspect or 0)
+            error.text += f"\nNothing more is saved. {self.checkpointer.newest()} {self._remedy(error)}"
         self.checkpointer.close()
+
+    def _remedy(self, error: NonFinite) -> str:
+        options = self._run.options
+        if error.replay:
+            return "Running the script again looks into it." if options.script else "It is replayed from there."
+        if options.script:
+            how = console.command("export", options.folder, "--step", error.step - 1, "-o", "before.pt")
+            return f"Lower the learning rate or clip the gradients, in a new run. For the state just before it: {how}"
+        how = console.command("train", override("fork", str(options.folder)), f"fork_step={error.step - 1}")
+        return f"To branch off just before it, with a lower optimizer.lr or with trainer.clip_norm: {how}"
 
 
 def _give_way() -> None:

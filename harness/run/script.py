@@ -30,7 +30,7 @@ from harness.run.ending import ending_of
 from harness.run.folder import RunFolder
 from harness.run.options import RunOptions
 from harness.run.recipe import settings_of
-from harness.runtime import console, signals, urls
+from harness.runtime import console, signals, urls, user_code
 from harness.runtime.errors import InputError, RunError
 from harness.runtime.ranks import Ranks
 
@@ -47,6 +47,7 @@ def options(
 ) -> RunOptions:
     if urls.is_url(str(path)):
         raise InputError("The run's path is a URL, and a run is written to a folder. Give a path, and mirror= the URL.")
+    user_code.imported()  # as early as can be, before anyone edits the files
     folder = RunFolder(Path(path).expanduser())
     checkpoint, log = section(schema.CheckpointConfig, saving, ""), section(schema.LogConfig, shown, "")
     check_trackers(log, "")

@@ -74,11 +74,13 @@ def _attempt(one: AttemptRecord, after: AttemptRecord | None) -> dict[str, Any]:
         "start_step": one.start_step,
         "end_step": one.end_step,
         "device": one.device,
+        "ranks": one.origin.get("ranks", one.numerics.get("ranks", 1)),
         "started": one.started,
         "state": one.state,
         "ended": one.cause,
         "seam": one.seam.verdict if one.seam else None,
         "seam_detail": one.seam.detail if one.seam else None,
         "changed": one.changed,
+        "passing_fault": one.passing_fault,
         "seconds_lost": lost,
     }

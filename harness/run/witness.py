@@ -17,8 +17,7 @@ import torch
 import xxhash
 
 from harness.checkpoint import modules, state, tree
-from harness.run import provenance
-from harness.runtime import torch_private
+from harness.runtime import torch_private, user_code
 from harness.runtime.errors import InputError
 
 if TYPE_CHECKING:
@@ -75,7 +74,7 @@ def _of_script(run: "Run") -> Iterator[tuple[str, str]]:
         yield from attributes(dict(module.named_modules(prefix=name)))
     frame: Any = sys._getframe()
     while frame := frame.f_back:
-        if provenance.is_users(frame.f_code.co_filename):
+        if user_code.is_users(frame.f_code.co_filename):
             for name, value in {**frame.f_globals, **frame.f_locals}.items():
                 if id(modules.unwrapped(value)) not in tracked and (text := _fingerprint(value)) is not None:
                     yield name, text

@@ -22,7 +22,15 @@ class Displaced(RunError):
 
 
 class NonFinite(RunError):
-    """Training has diverged. What it reached is not worth saving, and trying again would not help."""
+    """A loss or a weight is NaN or infinite. What training has reached is not worth saving."""
+
+    def __init__(self, text: str, step: int) -> None:
+        super().__init__(text, step)
+        self.text, self.step = text, step
+        self.replay = False  # whether this is its first time, so that a replay is to tell if it comes back
+
+    def __str__(self) -> str:
+        return self.text
 
 
 class Unreachable(RunError):

@@ -56,6 +56,11 @@ def is_buffer(module: nn.Module, name: str) -> bool:
     return name in module._buffers
 
 
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    """The live dict of its own buffers. Nothing public can take one away again without knowing its name."""
+    return module._buffers
+
+
 def loads_plainly(module: nn.Module) -> bool:
     """Whether loading a state dict does no more for this module than copy into its tensors."""
     hooks = module._state_dict_hooks, module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks

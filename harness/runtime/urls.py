@@ -1,14 +1,18 @@
 """URLs where a path may stand, and keeping credentials out of what is written down."""
 
+import itertools
 import os
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from harness.runtime.errors import InputError
 
 STORES = ("s3", "gs", "az", "file")
 
-_SECRET_NAME = re.compile(r"secret|token|passw|credential|(api|access|account|private|sas)[-_]?key", re.IGNORECASE)
+_SECRET = r"(?:secret|passw(?:or)?d|credentials?|token|(?:api|access|account|private|sas)[-_]?key(?:_id)?)"
+_SECRET_NAME = re.compile(rf"{_SECRET}$", re.IGNORECASE)
+SECRET_VARIABLE = re.compile(rf"(?<!\\)\$\{{oc\.env:(\w*{_SECRET})\}}", re.IGNORECASE)
 
 
 def is_url(value: Any) -> bool:
@@ -46,3 +50,16 @@ def redacted(text: str) -> str:
         if len(value) >= 6 and _SECRET_NAME.search(name):
             text = text.replace(value, "***")
     return without_credentials(text)
+
+
+def without_secrets(words: Sequence[str]) -> list[str]:
+    """A command line, less the values of options such as --api-key."""
+    kept = []
+    for before, word in itertools.pairwise(["", *words]):
+        name, equals, value = word.partition("=")
+        if before.startswith("--") and "=" not in before and _SECRET_NAME.search(before) and word[:1] != "-":
+            word = "***"
+        elif equals and _SECRET_NAME.search(name) and "${" not in value:
+            word = f"{name}=***"
+        kept.append(redacted(word))
+    return kept

@@ -12,6 +12,7 @@ from harness.runtime import devices, torch_private
 from harness.runtime.errors import InputError
 from harness.runtime.seeding import Seeder
 from harness.training import tasks
+from harness.training.micro_batches import MicroBatching
 
 
 @contextlib.contextmanager
@@ -58,10 +59,10 @@ def try_out(task_module: tasks.TaskModule, split: Any, samples: int, seed: int, 
             task_module(split.first(samples), objective)
 
 
-def has_single_sample(batching: order.Batching, ranks: int, most: int) -> bool:
+def has_single_sample(batching: order.Batching, sharing: MicroBatching) -> bool:
     """Whether any rank's micro-batch will hold just one sample."""
     sizes = {min(batching.size, batching.samples), 0 if batching.drop_last else batching.samples % batching.size} - {0}
-    shares = (order.shares(slice(0, size), rank, ranks, most) for size in sizes for rank in range(ranks))
+    shares = (sharing.cutter(rank)(slice(0, size)) for size in sizes for rank in range(sharing.ranks.size))
     return any(span.stop - span.start == 1 for share in shares for span, _ in share)
 
 

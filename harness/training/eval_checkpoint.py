@@ -25,13 +25,13 @@ def evaluate_checkpoint(config: Config, source: Path | CheckpointReader) -> dict
     found = source if isinstance(source, CheckpointReader) else None
     entries = {"": "model", **({"_ema": "ema"} if found and found.kinds.get("ema") == "module" else {})}
     metrics: dict[str, float] = {}
-    with devices.numerics(config.trainer.deterministic, config.trainer.threads):
+    with devices.numerics(config.trainer.deterministic, preflight.threads(config, device, {}, Ranks())):
         data = datasets.load(config, device, config.run.data_version)
         task = build.task(config.task, config.model, data, config.seed)
         if not hasattr(task, "evaluate"):
             raise InputError("The task has no evaluate method, so there is nothing to evaluate. Give it one.")
         task_module, options = build.task_module(config, task, data), StepOptions.of(config, device)
-        sharing = MicroBatching(Ranks(), config.data["batch_size"], config.trainer.micro_batches)
+        sharing = MicroBatching.of(config, Ranks())
         objects = MetricObjects(config.eval.metrics or {}, data.root, device, Ranks())
         if found and "task" in found.kinds and hasattr(task, "load_state_dict"):
             task.load_state_dict(found.value("task"))

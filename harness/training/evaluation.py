@@ -1,6 +1,7 @@
 """Evaluating a model on a split, with each sample counted once and no trace left on training."""
 
 import contextlib
+import functools
 import itertools
 import warnings
 from collections import defaultdict
@@ -8,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from harness.config.schema import EvalConfig
@@ -80,14 +82,16 @@ class Evaluator:
 
     def _means(self, model: TaskModule, split: Any, most: int | None) -> dict[str, float]:
         ranks, device = self.sharing.ranks, self.options.device
-        seeder = Seeder(self.options.seed, "evaluation", ranks.rank, devices=devices.seeders([device]))
+        seeder = functools.partial(Seeder, self.options.seed, "evaluation", devices=devices.seeders([device]))
         found: dict[str, list[Any]] = defaultdict(list)
         ranks.broadcast(model.buffers())
         watching = self.objects.watching(model.model) if self.objects else contextlib.nullcontext()
         with self.heartbeat.patient(), dry_run.traceless(model), watching:
             for number, batch in enumerate(itertools.islice(split.whole(self.sharing), most)):
-                seeder.reseed(number)
-                for inputs, weight, _ in batch:
+                seeder(ranks.rank).reseed(number)
+                for part, (inputs, weight, _) in enumerate(batch, self.sharing.first_number):
+                    if self.sharing.virtual:
+                        seeder(part).reseed(number)
                     with capabilities.autocast(device, self.options.precision):
                         values = model(inputs, evaluating=True)
                     for key, value in values.items() if weight else ():
@@ -97,15 +101,28 @@ class Evaluator:
                 if self.objects:
                     self.objects.update()
                 self.heartbeat.beat()
-        mine = {key: _on_host(parts).double() for key, parts in found.items()}
-        sums = ranks.gather({key: (float(values.numpy().sum()), len(values)) for key, values in mine.items()})
-        means = {
-            key: sum(one[key][0] for one in sums if key in one) / max(1, sum(one[key][1] for one in sums if key in one))
-            for key in sums[0]
-        }
+        means = self._means_by_parts(found) if self.sharing.virtual else self._means_by_ranks(found)
         if summarise := getattr(model.task, "summarise", None):
             means |= {key: float(value) for key, value in summarise(means).items()}
         return means | (self.objects.compute() if self.objects else {})
+
+    def _means_by_ranks(self, found: Mapping[str, list[Any]]) -> dict[str, float]:
+        sums = self.sharing.ranks.gather({key: _sum_and_count(parts) for key, parts in found.items()})
+        return {
+            key: sum(one[key][0] for one in sums if key in one) / max(1, sum(one[key][1] for one in sums if key in one))
+            for key in sums[0]
+        }
+
+    def _means_by_parts(self, found: Mapping[str, list[Any]]) -> dict[str, float]:
+        """Sorted, so that it does not matter which rank had which part."""
+        sums = self.sharing.ranks.gather({key: [_sum_and_count([one]) for one in found[key]] for key in found})
+        parts = {key: np.array([part for one in sums for part in one.get(key, ())]) for key in sums[0]}
+        return {key: float(np.sort(one[:, 0]).sum() / max(1, one[:, 1].sum())) for key, one in parts.items()}
+
+
+def _sum_and_count(parts: list[Any]) -> tuple[float, int]:
+    values = _on_host(parts).double()
+    return float(values.numpy().sum()), len(values)
 
 
 def _on_host(parts: list[Any]) -> torch.Tensor:

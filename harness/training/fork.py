@@ -5,13 +5,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from harness.checkpoint import manifest, optimizers
+from harness.checkpoint import manifest, optimizers, store
 from harness.checkpoint.foreign import Foreign
 from harness.checkpoint.reader import CheckpointReader
 from harness.checkpoint.state import State
 from harness.config.schema import Config
 from harness.config.settings import kind_of
 from harness.data.order import Batching, Position
+from harness.run.folder import RunFolder
 from harness.runtime import console, urls
 from harness.runtime.errors import InputError
 from harness.training import fork_optimizer
@@ -76,7 +77,10 @@ class _Checkpoint(Parent):
     """A fork of the trainer's own checkpoint."""
 
     def __init__(self, config: Config, saved: CheckpointReader) -> None:
-        super().__init__(config, str(config.fork) if urls.is_url(config.fork) else saved.folder or Path())
+        local = not urls.is_url(config.fork) and config.fork_step is None
+        super().__init__(
+            config, saved.folder if saved.folder and local else f"{config.fork} at step {saved.manifest.step}"
+        )
         self._found, self._saved = (found := saved.manifest), saved
         self.step, self._unused = found.step, [name for name in found.kinds if name[0] != "_"]
         if config.data["val_fraction"] and found.notes.seed != config.seed:
@@ -220,9 +224,11 @@ def _split_by_decay(live: Mapping[str, Any], groups: list[Any], values: Mapping[
     return []
 
 
-def open_parent(config: Config) -> Parent | None:
+def open_parent(config: Config, folder: RunFolder) -> Parent | None:
     if not (given := config.fork or config.init_from):
         return None
+    if config.fork_step is not None:  # the launcher has found or recomputed that step
+        given = str(store.path_of(RunFolder(folder.fork_source).checkpoints, config.fork_step))
     source = fork_optimizer.read(given, weights_only=not config.fork)
     if isinstance(source, Foreign):
         return _File(config, given, source)

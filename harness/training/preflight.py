@@ -1,6 +1,7 @@
 """What the trainer settles before it touches a run: the device, the threads, the data and the length."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -53,13 +54,14 @@ def with_precision(config: Config, device: torch.device) -> Config:
     return dataclasses.replace(config, precision=chosen)
 
 
-def _threads(asked: int | None, folder: RunFolder, ranks: Ranks) -> int | None:
+def threads(config: Config, device: torch.device, before: Mapping[str, Any], ranks: Ranks) -> int | None:
     """The thread count changes the bits, so a run keeps its own where the machine has the cores."""
-    before = folder.numerics()
-    kept = before.get("trainer.threads") if before.get("ranks") == ranks.size else None
-    if kept and kept * ranks.local_size > devices.cores():
+    kept = before.get("trainer.threads")
+    if config.trainer.virtual_ranks:  # PyTorch's own choice goes by the number of ranks
+        return config.trainer.threads or kept or (1 if device == devices.CPU else None)
+    if before.get("ranks") != ranks.size or (kept and kept * ranks.local_size > devices.cores()):
         kept = None
-    return asked or kept
+    return config.trainer.threads or kept
 
 
 def options(
@@ -67,10 +69,16 @@ def options(
 ) -> RunOptions:
     numerics: dict[str, Any] = {"precision": precision, "ipex": config.ipex, "strategy": config.strategy}
     numerics["ranks"] = ranks.size
+    if virtual := config.trainer.virtual_ranks:
+        if ranks.size > virtual:
+            raise InputError(
+                f"trainer.virtual_ranks={virtual} cannot keep {ranks.size} ranks busy. Start at most that."
+            )
+        numerics.update(strategy="virtual", ranks=virtual)
     for key in ("micro_batches", "channels_last", "compile"):
         numerics[f"trainer.{key}"] = getattr(config.trainer, key)
     how = folder.resume_command()
-    if config.strategy != "single":
+    if ranks.local_rank is not None:
         how = how.replace("python", f"torchrun --nproc-per-node {ranks.local_size}", 1)
     return RunOptions(
         folder,
@@ -82,7 +90,7 @@ def options(
         config.eval.mode,
         how,
         config.trainer.deterministic,
-        _threads(config.trainer.threads, folder, ranks),
+        threads(config, device, folder.numerics(), ranks),
         device=device,
         stop_at=config.trainer.stop_at,
         data_version=config.run.data_version,

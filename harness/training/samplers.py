@@ -10,8 +10,9 @@ import numpy as np
 from torch.utils.data import Subset, TensorDataset
 
 from harness.data import sampling
-from harness.data.batches import Draw, indexed
+from harness.data.batches import Cursor, Draw, indexed
 from harness.data.order import Batching, Order
+from harness.runtime import console
 from harness.runtime.errors import InputError
 from harness.runtime.seeding import Seeder
 from harness.training import targets
@@ -21,14 +22,26 @@ from harness.training.splits import Splits
 _DATASET = ("data_source", "dataset")
 
 
-def training(settings: dict[str, Any], data: Splits, seed: int, sharing: MicroBatching) -> tuple[Batching, Draw]:
+def training(
+    settings: dict[str, Any], data: Splits, seed: int, sharing: MicroBatching
+) -> tuple[Batching, Draw, Callable[[int], Order] | None]:
+    """The last is the order of any epoch, unless the data is a stream."""
     if data.streams:  # one without a length is planned for as one epoch that never ends
         batching = Batching(
             data.train.length or settings["batch_size"] << 40, settings["batch_size"], settings["drop_last"]
         )
-        return batching, data.train.draw(sharing)
+        return batching, data.train.draw(sharing), None
     batching, order = _epochs(settings, data, seed)
-    return batching, indexed(batching, order, functools.partial(sharing.load, data.train))
+    return batching, indexed(batching, order, functools.partial(sharing.load, data.train)), order
+
+
+def names(data: Splits, order: Callable[[int], Order], cursor: Cursor) -> str:
+    """The samples of the step in progress: their files, or their indices in the whole training data."""
+    positions = np.asarray(order(cursor.epoch)[cursor.offset : cursor.offset + cursor.used])
+    indices = (np.asarray(data.train.chosen(positions)) % len(data.train.source)).tolist()
+    if data.kind == "image_folder":
+        return f"the files {console.some((data.train.source.dataset.paths[index] for index in indices), 1024)}"
+    return f"the samples {console.some(map(str, indices), 1024)}"
 
 
 def _epochs(settings: dict[str, Any], data: Splits, seed: int) -> tuple[Batching, Callable[[int], Order]]:

@@ -148,6 +148,16 @@ class TrainStep:
             parameter.grad = None
         if self._options.ipex:
             objective.optimizer.zero_grad()
+        means = self._accumulate(objective, batch)
+        if limit := self._options.clip_norm:
+            if self._scaler:
+                self._scaler.unscale_(objective.optimizer)
+            norm = nn.utils.clip_grad_norm_(optimizers.parameters(objective.optimizer), limit)
+            means["grad_norm"] = shards.whole(norm)
+        return means
+
+    def _accumulate(self, objective: Objective, batch: MicroBatches) -> dict[str, Tensor]:
+        """Leave the whole batch's gradients on the parameters."""
         means: dict[str, Tensor] = {}
         denominators = Denominators(self._ranks) if len(batch) > 1 or self._ranks.size > 1 else None
         for index, (inputs, weight, samples) in enumerate(batch, 1):
@@ -167,11 +177,6 @@ class TrainStep:
         means = self._ranks.all_reduce(means)
         if denominators and (correction := denominators.correct(self._parameters)) is not None:
             means["loss"] = means["loss"] * correction
-        if limit := self._options.clip_norm:
-            if self._scaler:
-                self._scaler.unscale_(objective.optimizer)
-            norm = nn.utils.clip_grad_norm_(optimizers.parameters(objective.optimizer), limit)
-            means["grad_norm"] = shards.whole(norm)
         return means
 
 

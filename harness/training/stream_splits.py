@@ -1,5 +1,6 @@
 """A split that can only be read from its start. Every rank reads all of it, and keeps its share of each batch."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
@@ -8,12 +9,13 @@ from typing import Any
 
 import torch
 
-from harness.data import order, sources
+from harness.data import sources
 from harness.data.batches import Draw, Drawn, Note, is_expected, note_of
 from harness.data.streams import Stream
 from harness.runtime import capabilities
 from harness.runtime.errors import InputError
-from harness.training.micro_batches import MicroBatch, MicroBatches, MicroBatching
+from harness.runtime.seeding import Seeder, generators_in, preserved
+from harness.training.micro_batches import Cutter, MicroBatch, MicroBatches, MicroBatching
 
 
 @dataclass
@@ -38,7 +40,7 @@ class StreamSplit:
         return is_expected(next(one(0, 0, None)), note_of(next(one(0, 0, None))))
 
     def draw(self, sharing: MicroBatching) -> Draw:
-        share = functools.partial(_shared, self.stream.collate, sharing.ranks.rank, sharing.ranks.size, sharing.largest)
+        share = functools.partial(_shared, self.stream.collate, sharing.cutter(), bool(sharing.virtual))
         pinned = {"pin_memory": capabilities.pins_memory(self.device)}
         stream = dataclasses.replace(self.stream, collate=share, proof=_second, workers=self.stream.workers | pinned)
 
@@ -59,13 +61,17 @@ class StreamSplit:
         return (drawn.batch for drawn in self.draw(sharing)(0, 0, None))
 
 
-def _shared(collate: Callable[[list[Any]], Any], rank: int, ranks: int, most: int, samples: list[Any]) -> Any:
+def _shared(collate: Callable[[list[Any]], Any], cut: Cutter, virtual: bool, samples: list[Any]) -> Any:
     """This rank's micro-batches, and samples that stand for the batch however it is split."""
-    shares = order.shares(slice(0, len(samples)), rank, ranks, most)
-    return [MicroBatch(collate(samples[span]), weight, span.stop - span.start) for span, weight in shares], (
-        samples[0],
-        samples[-1],
-    )
+    made = []
+    # A part's randomness, as in mixup, must not depend on which parts the same real rank collated before it.
+    seeder = Seeder(int(torch.randint(1 << 31, ())), others=generators_in(collate).values()) if virtual else None
+    with preserved() if virtual else contextlib.nullcontext():
+        for span, weight in cut(slice(0, len(samples))):
+            if seeder:
+                seeder.reseed(span.start)
+            made.append(MicroBatch(collate(samples[span]), weight, span.stop - span.start))
+    return made, (samples[0], samples[-1])
 
 
 def _second(pair: Any) -> Any:

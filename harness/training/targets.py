@@ -13,6 +13,7 @@ from hydra.utils import get_object, instantiate
 
 from harness.config.settings import DATA_ROOT
 from harness.config.validate import replace_text
+from harness.runtime import urls, user_code
 from harness.runtime.errors import InputError
 
 logging.getLogger("hydra.utils").addHandler(logging.NullHandler())  # or it would print what it goes on to raise
@@ -22,7 +23,7 @@ def locate(key: str, name: str) -> Any:
     if os.getcwd() not in sys.path and "" not in sys.path:  # as under `python -m`, but not the script
         sys.path.append(os.getcwd())
     try:
-        return get_object(str(name))
+        found = get_object(str(name))
     except (ImportError, ValueError) as problem:
         cause = problem.__cause__ or problem
         absent = isinstance(cause, ModuleNotFoundError) and f"{name}.".startswith(f"{cause.name}.")
@@ -32,6 +33,8 @@ def locate(key: str, name: str) -> Any:
             f"Cannot import {key}={name}: {cause}. "
             "Give module.Name, of a module that is installed or in the working directory."
         ) from None
+    user_code.imported()  # now, since the data may take minutes to load, and the files be edited meanwhile
+    return found
 
 
 def _is_attribute(cause: BaseException, name: str) -> bool:
@@ -89,6 +92,10 @@ def _literal(value: Any) -> Any:
         return {key: _literal(item) for key, item in value.items() if key != "_convert_"}
     if isinstance(value, list):
         return list(map(_literal, value))
+    if isinstance(value, str) and (name := urls.SECRET_VARIABLE.search(value)):
+        if name[1] not in os.environ:
+            raise InputError(f"The config needs the environment variable {name[1]}, which no run keeps. Set it.")
+        return _literal(value[: name.start()] + os.environ[name[1]] + value[name.end() :])
     if isinstance(value, str) and "${" in value:
         return {"_target_": "urllib.parse.unquote", "string": urllib.parse.quote(value)}
     return value

@@ -1,6 +1,7 @@
 """The trainer: objects from a config, in the order that makes a restore exact, and then the loop."""
 
 import dataclasses
+import gc
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,9 +13,13 @@ from harness.config.schema import Config
 from harness.config.settings import kind_of, seconds_in
 from harness.data.batches import BatchSource
 from harness.metrics.progress import metrics_text
+from harness.run import code_record, named
 from harness.run.folder import RunFolder
+from harness.run.mirrored import Wanted
+from harness.run.options import RunOptions
 from harness.run.run import Run
 from harness.runtime import clock, console, devices, ipex
+from harness.runtime.errors import NonFinite
 from harness.runtime.heartbeat import FOREVER, Heartbeat
 from harness.runtime.ranks import Ranks
 from harness.training import build, datasets, dry_run, fork, preflight, samplers, strategies
@@ -33,13 +38,33 @@ AfterStep = Callable[["Trainer"], object]
 def train(
     config: Config, folder: RunFolder, heartbeat: Heartbeat, ranks: Ranks, after_step: AfterStep | None = None
 ) -> None:
-    """Make one attempt at the run in a folder that is locked."""
+    """Make one attempt at the run in a folder that is locked, and after a NaN one more to look into it."""
     device = preflight.device_for(config, ranks, heartbeat)
     settled = preflight.with_precision(config, device)
     devices.keep_freed_memory()
-    with Run.of(preflight.options(config, settled.precision, device, folder, heartbeat, ranks)) as run:
-        with heartbeat.patient():
-            trainer = Trainer(settled, run, device)
+    code_record.use(_recorder(config, folder) if config.code == "recorded" else None)
+    while True:
+        try:
+            return _attempt(
+                settled, preflight.options(config, settled.precision, device, folder, heartbeat, ranks), after_step
+            )
+        except NonFinite as problem:
+            if not ranks.gather(problem.replay)[0]:
+                raise
+            console.warn(str(problem))
+        gc.collect()  # the model's memory is needed again
+
+
+def _recorder(config: Config, folder: RunFolder) -> RunFolder | None:
+    """The run whose code is meant: for a new fork, its parent."""
+    return named.run_around(config.fork, Wanted(code=True)) if config.fork and not folder.history() else folder
+
+
+def _attempt(config: Config, options: RunOptions, after_step: AfterStep | None) -> None:
+    assert options.device
+    with Run.of(options) as run:
+        with options.heartbeat.patient():
+            trainer = Trainer(config, run, options.device)
         trainer.fit(after_step)
     console.say(f"Finished at step {run.step}.  {metrics_text(run.notes.scores)}".rstrip())
 
@@ -75,7 +100,7 @@ class Trainer:
     def __init__(self, config: Config, run: Run, device: torch.device) -> None:
         self.config, self.run, self.device = config, run, device
         self.ranks, heartbeat = run.options.ranks, run.options.heartbeat
-        self._parent = parent = None if run.resumed else fork.open_parent(config)
+        self._parent = parent = None if run.resumed else fork.open_parent(config, run.options.folder)
         console.say(f"Run {run.options.folder} on {device}, from step {parent.step if parent else run.step}")
         with heartbeat.patient(FOREVER):  # nothing tells a download from a hang
             self.data = datasets.load(config, device, run.notes.data_version)
@@ -84,8 +109,9 @@ class Trainer:
         build.name_oddities(self.task_module)
         run.notes.description = dataclasses.asdict(self.data.describe(sized=kind_of(config.model) != "custom"))
 
-        sharing = MicroBatching(self.ranks, config.data["batch_size"], config.trainer.micro_batches)
-        batching, draw = samplers.training(config.data, self.data, config.seed, sharing)
+        sharing = MicroBatching.of(config, self.ranks)
+        batching, draw, order = samplers.training(config.data, self.data, config.seed, sharing)
+        run.name_samples = (lambda: samplers.names(self.data, order, run.cursor)) if order else None
         if parent:
             run.start_from(parent.position(batching))
         self.plan = preflight.plan(config, run, batching, self.data)
@@ -114,20 +140,29 @@ class Trainer:
         options = StepOptions.of(config, device)
         own_labels = self.data.kind == "custom" or kind_of(config.task) == "custom"
         self.task_module.counts_labels = own_labels and sharing.largest < batching.size
-        forward = strategies.wrap(self.task_module, config.strategy, config.trainer.compile)
-        self.train_step = TrainStep(
-            forward, self.task_module, objectives, options, self.ranks, heartbeat, scaler, self.ema
-        )
+        self.train_step = self._train_step(objectives, options, scaler)
         models = {"": self.task_module, **({"_ema": self.ema} if self.ema else {})}
         self.evaluator = Evaluator(
             models, self.data, config.eval, sharing, options, heartbeat, objects, self.plan, self.eval_weights
         )
 
-        if dry_run.has_single_sample(batching, self.ranks.size, sharing.largest):
+        if dry_run.has_single_sample(batching, sharing):
             dry_run.require_room_for_batch_norm(self.task_module, self.data.train, config.seed, device)
         self.evaluator.require(preflight.watched_metrics(config))
         limit = seconds_in(config.trainer.max_time or 0)
         self._time_limit = TimeLimit((heartbeat.began or clock.command_began()) + limit, self.ranks) if limit else None
+
+    def _train_step(self, objectives: list[Objective], options: StepOptions, scaler: Any) -> TrainStep:
+        virtual, run = self.config.trainer.virtual_ranks, self.run
+        forward = strategies.wrap(self.task_module, "single" if virtual else options.strategy, options.compiled)
+        parts = forward, self.task_module, objectives, options, self.ranks, run.options.heartbeat, scaler, self.ema
+        if not virtual:
+            return TrainStep(*parts)
+        from harness.training import virtual_ranks
+
+        virtual_ranks.require_fit(self.task_module)
+        self.ranks.broadcast(one.detach() for one in self.task_module.parameters())
+        return virtual_ranks.VirtualStep(*parts, count=virtual, step=lambda: run.step + 1)
 
     def _model(self) -> TaskModule:
         config = self.config

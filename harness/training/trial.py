@@ -15,7 +15,7 @@ def take_steps(config: Config, heartbeat: Heartbeat) -> None:
     ranks = Ranks()
     device = preflight.device_for(config, ranks, heartbeat)
     config = preflight.with_precision(config, device)
-    options, size = StepOptions.of(config, device), config.data["batch_size"]
+    options = StepOptions.of(config, device)
     with heartbeat.patient(), devices.numerics(config.trainer.deterministic, config.trainer.threads):
         data = datasets.load(config, device, config.run.data_version)
         task = build.task(config.task, config.model, data, config.seed)
@@ -26,7 +26,7 @@ def take_steps(config: Config, heartbeat: Heartbeat) -> None:
             for name, module in trained.objectives.items()
         ]
         train_step = TrainStep(trained, trained, objectives, options, ranks, heartbeat, ema=ema)
-        batches = data.train.whole(MicroBatching(ranks, size, config.trainer.micro_batches))
+        batches = data.train.whole(MicroBatching.of(config, ranks))
         for batch in [next(batches)] * STEPS:
             train_step(batch)
         devices.synchronize(device)

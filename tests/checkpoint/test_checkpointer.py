@@ -47,7 +47,7 @@ def test_divergence_stops_the_run_and_neither_commits_nor_prunes(where, message)
         "checkpoint.keep_best=0",
     )
     assert message in tiny("run", *options, status=1).text
-    assert kept("run") == [5, 10] and [attempt["state"] for attempt in status("run")["attempts"]] == ["failed"]
+    assert kept("run") == [5, 10] and [attempt["state"] for attempt in status("run")["attempts"]] == ["failed"] * 2
 
 
 def test_the_last_few_every_nth_and_the_best_are_kept_across_attempts():

@@ -19,3 +19,8 @@ def test_pruning_after_each_save_keeps_the_last_every_nth_and_the_best(saves, la
         assert step in on_disk
     winners = [step for _, step in sorted((cost, step) for step, cost in costs.items())[:best]]
     assert on_disk == {*sorted(saves)[-last:], *(step for step in saves if every and not step % every), *winners}
+
+
+def test_a_save_is_due_at_the_multiples_of_its_interval_and_at_no_other_step():
+    rules = CheckpointConfig(5, None, 1, 7, 0)
+    assert [step for step in range(1, 16) if policy.is_due(rules, step, 1e9)] == [5, 7, 10, 14, 15]

@@ -6,6 +6,7 @@ import itertools
 import os
 import resource
 import shutil
+import sys
 from pathlib import Path
 
 import safetensors.torch
@@ -135,3 +136,7 @@ def unseeded_steps():
 
 def kill_once_at(step):
     _before_update(lambda count, _: count == step and mine.first_time("kill") and mine.FAULTS["kill"]())
+
+
+def add_to_path(folder):
+    sys.path.append(folder)

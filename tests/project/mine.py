@@ -242,3 +242,55 @@ class MeanLabel:
 
     def evaluate(self, model, batch):
         return {"label": batch[1] ** 2}
+
+
+class Root(nn.Module):
+    """Its output is finite, and at zero its gradient is not."""
+
+    def forward(self, x):
+        return x.abs().sqrt()
+
+
+class Faulty(Net):
+    """In step 13: an output or a gradient that is not finite, each time or `once`."""
+
+    def __init__(self, what, once=False):
+        super().__init__()
+        self.what, self.once, self.middle = what, once, Root()
+        self.head = nn.Sequential(self.head, nn.Identity())
+        self.head[1].register_forward_hook(self.spoil)
+
+    def spoil(self, _, __, logits):
+        if not (self.training and self.calls == 13 and (not self.once or first_time("nan"))):
+            return logits
+        return logits * torch.nan if self.what == "output" else logits + self.middle(logits * 0)
+
+
+class Poisoned(Samples):
+    def __getitem__(self, index):
+        image, label = super().__getitem__(index)
+        return image * torch.nan if index == 17 else image, label
+
+
+class Flow(torch.utils.data.IterableDataset):
+    def __init__(self, count):
+        self.samples = Samples(count)
+
+    def __iter__(self):
+        return (self.samples[index] for index in range(len(self.samples)))
+
+
+def noisily(samples):
+    images, labels = torch.utils.data.default_collate(samples)
+    return images + torch.randn_like(images) / 10, labels
+
+
+class Choosy(Net):
+    """Only some batches give one of its weights a gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.seldom = nn.Parameter(torch.zeros(4))
+
+    def forward(self, x):
+        return super().forward(x) + (self.seldom if torch.rand(()) < 0.1 else 0)

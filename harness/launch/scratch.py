@@ -24,6 +24,8 @@ def quiet(config: Config, stop_at: int | None, every_steps: int | None = None) -
     return dataclasses.replace(
         config,
         resume=False,
+        code="current",
+        run=dataclasses.replace(config.run, mirror=None),
         trainer=dataclasses.replace(config.trainer, stop_at=stop_at, max_time=None),
         checkpoint=CheckpointConfig(every_steps, None, keep_last=1, keep_every=None, keep_best=0),
         log=LogConfig(progress=False, tensorboard=False),
@@ -41,14 +43,14 @@ def train(
     config: Config, folder: RunFolder, after_step: Callable[[Trainer], object] | None = None, fresh: bool = False
 ) -> None:
     work = functools.partial(single.attempt, folder, after_step=after_step, quiet=True)
-    with console.showing(logging.ERROR):
+    with console.showing(logging.ERROR), single.parent_at_step(config, folder):
         ending = Supervisor(config, folder, work, fresh=fresh).run()
     _require_success(ending)
 
 
-def run_script(words: Sequence[str], orders: Orders, cwd: str | None = None) -> None:
+def run_script(words: Sequence[str], orders: Orders, cwd: str | None = None, code: Path | None = None) -> None:
     with console.showing(logging.ERROR):
-        _require_success(ScriptSupervisor(words, 3, orders=orders, cwd=cwd).run())
+        _require_success(ScriptSupervisor(words, 3, orders=orders, cwd=cwd, code=code).run())
 
 
 def _require_success(ending: Ending) -> None:
