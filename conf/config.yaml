@@ -1,4 +1,4 @@
-# Every setting and its default. harness/config/schema.py gives the types, ranges and classes.
+# Every setting and its default. harness/config/schema.py and groups.py give the types, ranges and classes.
 defaults:
   - _self_
   - model: mlp

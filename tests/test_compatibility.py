@@ -8,7 +8,8 @@ from pathlib import Path
 
 import harness as package
 from harness.cli import COMMANDS
-from harness.config import schema, yaml_files
+from harness.config import yaml_files
+from harness.config.groups import GROUPS
 from harness.config.settings import CONF, class_of, flatten
 
 from support import ROOT, column, harness, kept, rows, status
@@ -36,7 +37,7 @@ def public_names():
     top = flatten({k: v for k, v in yaml_files.read(CONF / "config.yaml").items() if k not in ("defaults", "hydra")})
     yield from (f"key {key} {class_of(key)}" for key in top)
     yield from (f"option experiment={path.stem}" for path in (CONF / "experiment").glob("*.yaml"))
-    for group, kinds in schema.GROUPS.items():
+    for group, kinds in GROUPS.items():
         for kind in kinds:
             keys = [key for key in flatten(yaml_files.read(CONF / group / f"{kind}.yaml")) if key != "_kind_"]
             yield f"option {group}={kind}"

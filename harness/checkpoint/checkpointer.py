@@ -12,7 +12,7 @@ import torch
 from harness.checkpoint import frozen, policy, store, tree
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.state import State
-from harness.checkpoint.writer import FAILURES, Writer
+from harness.checkpoint.writer import FAILURES, Writer, Written
 from harness.config.schema import CheckpointConfig
 from harness.runtime import console
 from harness.runtime.errors import Displaced, NonFinite, RunError
@@ -20,6 +20,7 @@ from harness.runtime.ranks import Ranks
 
 FIRST_RETRY_SECONDS = 1.0
 LONGEST_RETRY_SECONDS = 60.0
+GUESSED_COST_SECONDS = 0.05  # of a save, until this attempt has timed one
 
 
 class Snapshot(NamedTuple):
@@ -30,7 +31,7 @@ class Snapshot(NamedTuple):
 
 class _Writing(NamedTuple):
     step: int
-    result: "Future[tuple[Manifest, float]]"
+    result: "Future[Written]"
     stall: float  # seconds for which the loop waited
 
 
@@ -44,6 +45,7 @@ class Checkpointer:
         state: State | None = None,
         shard_ranks: Ranks | None = None,
         clock: Callable[[], float] = time.monotonic,
+        crashes: policy.Crashes | None = None,
     ) -> None:
         """`cost` turns a step's evaluation into a number of which less is better."""
         self._folder, self._rules, self._cost, self._clock = folder, rules, cost, clock
@@ -60,7 +62,9 @@ class Checkpointer:
             self.rank(step, found.notes.scores)
             if best := found.notes.best:  # its evaluation may have come after its checkpoint
                 self.rank(best["step"], {best["monitor"]: best["value"]})
-        self._saved_at = clock()
+        self._saved_at = self._began = clock()
+        self._crashes = crashes or policy.Crashes()
+        self._interval = policy.best_interval(self._crashes, GUESSED_COST_SECONDS, 0)
         self._problem: BaseException | None = None
         self._retry_at, self._retry_seconds = math.inf, FIRST_RETRY_SECONDS
 
@@ -73,7 +77,7 @@ class Checkpointer:
         if self._writing and self._writing.result.done():
             self.wait()
         now = self._clock()
-        return policy.is_due(self._rules, step, now - self._saved_at) or now >= self._retry_at
+        return policy.is_due(self._rules, step, now - self._saved_at, self._interval) or now >= self._retry_at
 
     def is_wanted(self, step: int, evaluation: Mapping[str, float]) -> bool:
         """Whether this very step is one to keep."""
@@ -110,7 +114,7 @@ class Checkpointer:
             return
         (step, result, stall), self._writing = self._writing, None
         try:
-            content, seconds = result.result()
+            content, seconds, busy = result.result()
         except (NonFinite, Displaced):
             raise
         except FAILURES as problem:
@@ -126,6 +130,8 @@ class Checkpointer:
         self.committed, self._retry_seconds = step, FIRST_RETRY_SECONDS
         self._may_be_nan &= set(content.non_finite)
         self.longest = max(self.longest, stall + seconds)
+        crashes = self._crashes._replace(seconds=self._crashes.seconds + self._clock() - self._began)
+        self._interval = policy.best_interval(crashes, stall + busy, seconds)
         self._timings = {"work/checkpoint_stall_ms": 1e3 * stall, "work/checkpoint_write_ms": 1e3 * seconds}
 
     def take_timings(self) -> dict[str, float]:

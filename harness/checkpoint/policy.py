@@ -1,12 +1,30 @@
 """When to save and what to keep."""
 
+import math
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from harness.config.schema import CheckpointConfig
 
+SHORTEST_SECONDS = 1.0
 
-def is_due(rules: CheckpointConfig, step: int, seconds_since_save: float) -> bool:
-    by_time = rules.every_seconds is not None and seconds_since_save >= rules.every_seconds
+
+class Crashes(NamedTuple):
+    """Those of the latest attempts, and how long these ran."""
+
+    number: int = 0
+    seconds: float = 0.0
+
+
+def best_interval(crashes: Crashes, cost: float, duration: float) -> float:
+    """Young's rule, at which saves and repeated work cost the same. `duration` is until a save is on the disk."""
+    if not crashes.number:
+        return math.inf
+    return max(math.sqrt(2 * cost * crashes.seconds / crashes.number), 2 * duration, SHORTEST_SECONDS)
+
+
+def is_due(rules: CheckpointConfig, step: int, seconds_since_save: float, interval: float = math.inf) -> bool:
+    by_time = rules.every_seconds is not None and seconds_since_save >= min(rules.every_seconds, interval)
     return by_time or (rules.every_steps is not None and step % rules.every_steps == 0) or is_milestone(rules, step)
 
 

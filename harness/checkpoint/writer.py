@@ -1,14 +1,17 @@
 """Writing a checkpoint. The loop waits for a copy into reused buffers, and a thread does the rest."""
 
 import dataclasses
+import json
 import time
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.torch
 import torch
+import xxhash
 
 from harness.checkpoint import frozen, manifest, reader, shards, store, tree
 from harness.checkpoint.manifest import Manifest
@@ -18,6 +21,14 @@ from harness.runtime.errors import Displaced, NonFinite, RunError
 from harness.runtime.ranks import Ranks
 
 FAILURES = (OSError, RunError, safetensors.SafetensorError)
+
+_CACHE_BYTES = 1 << 17  # work on a block of this size stays in a core's own cache
+
+
+class Written(NamedTuple):
+    manifest: Manifest
+    seconds: float
+    busy_seconds: float  # on a core, which training may have wanted
 
 
 class Writer:
@@ -36,24 +47,24 @@ class Writer:
         may_be_nan: Collection[str],
         before_commit: Callable[[], object],
         after_commit: Callable[[], object],
-    ) -> "Future[tuple[Manifest, float]]":
-        """Copy the tensors now. The future gives the committed manifest and the seconds that it took.
+    ) -> "Future[Written]":
+        """Copy the tensors now.
 
         The one before must be done, since they share the buffers.
         """
         copies, unsorted = self._copy(tensors)
         device = next((one.device for one in tensors.values() if not one.is_cpu), devices.CPU)
 
-        def work() -> tuple[Manifest, float]:
+        def work() -> Written:
             devices.select(device)  # a new thread starts on GPU 0, and would make a context there
-            began = time.perf_counter()
+            began, busy = time.perf_counter(), time.thread_time()
             for buffer in unsorted:
                 _put_channels_first(buffer)
             checked = dataclasses.replace(content, non_finite=self._non_finite(content, may_be_nan))
             committed = self._previous = self._write(checked, copies, before_commit)
             if self._ranks.leads:
                 after_commit()
-            return committed, time.perf_counter() - began
+            return Written(committed, time.perf_counter() - began, time.thread_time() - busy)
 
         return self._thread.submit(work)
 
@@ -146,23 +157,36 @@ class Writer:
         content = dataclasses.replace(
             content,
             tensors=described,
-            files={path.name: manifest.checksum(path) for path in paths},
+            files={path.name: manifest.checksum(path) if self._sharded else _checksum(path, copies) for path in paths},
         )
         before_commit()
         store.commit(staged, content)
         return content
 
 
+def _checksum(path: Path, tensors: Mapping[str, torch.Tensor]) -> dict[str, Any]:
+    """Of a safetensors file that was written from these, for which only its header need be read back."""
+    with open(path, "rb") as file:
+        header = file.read(int.from_bytes(length := file.read(8), "little"))
+    hasher, size, places = xxhash.xxh3_128(length + header), 8 + len(header), json.loads(header)
+    for name in sorted(places, key=lambda name: places[name]["data_offsets"]):
+        hasher.update((content := tree.content_of(tensors[name])).data)
+        size += len(content)
+    return {"bytes": size, "checksum": hasher.hexdigest()}
+
+
 def _put_channels_first(buffer: torch.Tensor) -> None:
     outputs, channels = buffer.shape[:2]
     whole = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[buffer.element_size()]
     values = buffer.view(whole).numpy().reshape(outputs, channels, -1)
-    before = values.reshape(outputs, -1, channels).copy()
-    for position in range(values.shape[2]):
-        values[:, :, position] = before[:, position]
+    step = max(1, _CACHE_BYTES // max(1, values[:1].nbytes))
+    for block in (values[start : start + step] for start in range(0, outputs, step)):
+        block[...] = block.reshape(len(block), -1, channels).transpose(0, 2, 1).copy()
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
     if tensor.dtype in (torch.float32, torch.float64):  # NumPy leaves the training threads' cores alone
-        return bool(np.isfinite(tensor.numpy()).all())
+        values = tensor.numpy().reshape(-1)
+        step = _CACHE_BYTES
+        return all(np.isfinite(values[start : start + step]).all() for start in range(0, len(values), step))
     return not tensor.is_floating_point() or bool(tensor.float().isfinite().all())

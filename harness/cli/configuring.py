@@ -5,8 +5,9 @@ import copy
 from collections.abc import Sequence
 from pathlib import Path
 
-from harness.config import compose, schema, yaml_files
+from harness.config import compose, yaml_files
 from harness.config.compose import Composer
+from harness.config.groups import GROUPS
 from harness.config.settings import Settings, with_defaults
 from harness.launch import saved_runs
 
@@ -29,7 +30,7 @@ def _saved_config(arguments: argparse.Namespace) -> Settings | None:
     if (arguments.config_dir, arguments.config_name) == (None, "config") or not path.is_file():
         return None
     settings = yaml_files.read(path)
-    if "defaults" in settings or not settings.keys() >= {"run", "trainer", *schema.GROUPS}:
+    if "defaults" in settings or not settings.keys() >= {"run", "trainer", *GROUPS}:
         return None
     settings["run"] = {"data_version": 1, **settings["run"], "dir": None, "sweep": None, "mirror": None}
     return with_defaults(settings)

@@ -19,6 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from harness.config import hydra_private, schema, yaml_files
+from harness.config.groups import GROUPS
 from harness.config.settings import flatten, override
 from harness.config.validate import resolve, unknown_key, validate
 from harness.runtime import console
@@ -135,7 +136,7 @@ class Composer:
         others = [line for line in overrides if line.partition("=")[0] != key]
         composed: Any = OmegaConf.to_container(self.compose(others, RunMode.MULTIRUN))
         known = flatten({name: value for name, value in composed.items() if name != "hydra"})
-        message = unknown_key(key, [*known, "experiment", *schema.GROUPS])
+        message = unknown_key(key, [*known, "experiment", *GROUPS])
         if f"{key.rpartition('.')[0]}._target_" in known:
             return f"{message}\nTo pass it to your own code as a new argument, write +{key}=..."
         return f"{message}\nTo see all settings: {console.command('train', '--cfg', 'job')}"

@@ -20,7 +20,8 @@ from hydra.plugins.config_source import ConfigSource
 from hydra.types import RunMode
 from omegaconf import DictConfig, open_dict
 
-from harness.config import schema, yaml_files
+from harness.config import yaml_files
+from harness.config.groups import GROUPS
 from harness.config.settings import CONF, DATA_ROOT, Settings
 from harness.config.validate import replace_text
 from harness.runtime import user_code
@@ -60,7 +61,7 @@ class _Loader(ConfigLoaderImpl):
 
     def load_configuration(self, config_name: Any, overrides: list[str], *args: Any, **kwargs: Any) -> Any:
         chosen = {one.key_or_group: one for one in OverridesParser.create().parse_overrides(overrides)}
-        self._swapped = {group for group in schema.GROUPS if group in chosen}
+        self._swapped = {group for group in GROUPS if group in chosen}
         self._base = self.base_for({key: one.value() for key, one in chosen.items() if not one.is_sweep_override()})
         if "experiment" in chosen and self._base:
             # A whole recipe was asked for: only where the run comes from and goes to is kept.
@@ -75,7 +76,7 @@ class _Loader(ConfigLoaderImpl):
         return super().load_configuration(config_name, overrides, *args, **kwargs)
 
     def _saved_groups(self) -> dict[str, Any]:
-        return {group: node for group, node in (self._base or {}).items() if group in schema.GROUPS}
+        return {group: node for group, node in (self._base or {}).items() if group in GROUPS}
 
     def _load_single_config(self, default: Any, repo: Any) -> Any:
         loaded = super()._load_single_config(default, repo)

@@ -1,6 +1,5 @@
 """Settings as plain dicts: their classes, their differences, and how to spell them as overrides."""
 
-import copy
 import dataclasses
 import functools
 import json
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.config import schema, yaml_files
+from harness.config.groups import GROUPS
 from harness.runtime import urls
 
 Settings = dict[str, Any]
@@ -73,7 +73,7 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def _classes() -> dict[str, str]:
     sections: list[tuple[str, Any]] = [("", schema.Config)]
     sections += [(f"{one.name}.", one.type) for one in dataclasses.fields(schema.Config)]
-    sections += [(f"{group}.", kind) for group, kinds in schema.GROUPS.items() for kind in kinds.values()]
+    sections += [(f"{group}.", kind) for group, kinds in GROUPS.items() for kind in kinds.values()]
     return {
         prefix + one.name: one.metadata["class"]
         for prefix, section in sections
@@ -82,34 +82,41 @@ def _classes() -> dict[str, str]:
     }
 
 
+@functools.lru_cache(4096)
 def class_of(key: str) -> str:
     """A key that the schema does not list is an argument of the user's code, and so part of the recipe."""
     return _classes().get(".".join(key.split(".")[:2]), schema.RECIPE)
 
 
-@functools.cache
 def _defaults(name: str) -> Settings:
-    return {key: value for key, value in yaml_files.read(CONF / name).items() if key not in ("defaults", "hydra")}
+    return json.loads(_defaults_as_json(name))  # a copy, five times as fast as deepcopy's
+
+
+@functools.cache
+def _defaults_as_json(name: str) -> str:
+    return json.dumps(
+        {key: one for key, one in yaml_files.read(CONF / name).items() if key not in ("defaults", "hydra")}
+    )
 
 
 def with_defaults(settings: Settings) -> Settings:
     """Fill in the keys that a user's file, or a run from an earlier release, leaves out."""
     if is_own_loop(settings):
         return settings
-    filled = {**copy.deepcopy(_defaults("config.yaml")), **settings}
-    for key, default in _defaults("config.yaml").items():
+    filled = {**(defaults := _defaults("config.yaml")), **settings}
+    for key, default in defaults.items():
         if isinstance(default, dict) and isinstance(filled[key], dict):
             filled[key] = {**default, **filled[key]}
-    for group, kinds in schema.GROUPS.items():
+    for group, kinds in GROUPS.items():
         if isinstance(given := filled.get(group), dict) and (kind := str(kind_of(given))) in kinds:
-            filled[group] = {**copy.deepcopy(_defaults(f"{group}/{kind}.yaml")), **given}
+            filled[group] = {**_defaults(f"{group}/{kind}.yaml"), **given}
     return filled
 
 
 def differences(old: Settings, new: Settings, *classes: str) -> list[Difference]:
     """The settings of these classes, or of any, that differ. A swapped group counts as one."""
     old, new = dict(with_defaults(old)), dict(with_defaults(new))
-    for group in schema.GROUPS:
+    for group in GROUPS:
         pair = old.get(group), new.get(group)
         if isinstance(pair[0], dict) and isinstance(pair[1], dict) and kind_of(pair[0]) != kind_of(pair[1]):
             old[group], new[group] = kind_of(pair[0]), kind_of(pair[1])

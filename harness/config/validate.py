@@ -11,6 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from harness.config import schema, yaml_files
+from harness.config.groups import GROUPS
 from harness.config.schema import Config
 from harness.config.settings import DATA_ROOT, Settings, flatten, kind_of, options_of, seconds_in, show, with_defaults
 from harness.runtime import urls
@@ -98,7 +99,7 @@ def validate(settings: Settings) -> Config:
         if value == "???":
             raise InputError(f"{key} needs a value. Add {key}=... to the command.")
     config: Config = section(schema.Config, settings, "")
-    for group, kinds in schema.GROUPS.items():
+    for group, kinds in GROUPS.items():
         given = getattr(config, group)
         if (kind := str(kind_of(given))) not in kinds:
             raise InputError(f"There is no {group} of the kind {kind}. Choose from: {', '.join(kinds)}.")
@@ -161,7 +162,7 @@ def _wanted(rules: dict[str, Any]) -> str:
 def unknown_key(key: str, known: Iterable[str]) -> str:
     if key == "experiment":
         return "The experiment's file must begin with the line: # @package _global_"
-    if (group := key.partition(".")[0]) in schema.GROUPS and key.endswith(("._target_", "data.train")):
+    if (group := key.partition(".")[0]) in GROUPS and key.endswith(("._target_", "data.train")):
         return f"{key} is for your own code. Add {group}=custom, or in a file: - override /{group}: custom"
     known = [name for name in known if not name.endswith("_kind_")]
     near = difflib.get_close_matches(key, known, 1, 0.75)

@@ -1,5 +1,7 @@
 """Settings in YAML files, read within limits and without Hydra."""
 
+import contextlib
+import functools
 import itertools
 import re
 from pathlib import Path
@@ -89,6 +91,20 @@ def read(path: Path) -> dict[str, Any]:
     if not isinstance(settings, dict):
         raise InputError(f"{path} holds no settings. Correct the file, or restore a copy.")
     return settings
+
+
+def read_one_of_many(path: Path) -> dict[str, Any]:
+    """As `read`, but not to be changed. A sweep's runs share most sections, so each is parsed once."""
+    with contextlib.suppress(OSError, ValueError, TypeError, yaml.YAMLError):
+        sections = re.split(rb"\n(?=\w+:)", files.read_limited(path, MAX_VALUES))
+        return {key: value for section in sections for key, value in _section(section)}
+    return read(path)
+
+
+@functools.lru_cache(256)
+def _section(content: bytes) -> list[tuple[str, Any]]:
+    _measure(content)
+    return list(dict.items(yaml.load(content + b"\n", _Loader)))
 
 
 def dump(settings: dict[str, Any]) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from harness.config import schema
+from harness.config import groups
 from harness.data.order import Order
 from harness.runtime import seeding
 from harness.runtime.errors import InputError
@@ -27,7 +27,7 @@ class ImageSet:
 
 
 class Images:
-    def __init__(self, source: Labelled, options: schema.Images, seed: int, device: torch.device) -> None:
+    def __init__(self, source: Labelled, options: groups.Images, seed: int, device: torch.device) -> None:
         self.channels_last = False
         self._options, self._seed, self._device = options, seed, device
         _, self._side, _, channels = source.pixels.shape

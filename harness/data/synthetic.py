@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from harness.config import schema
+from harness.config import groups
 from harness.runtime import seeding
 
 _UNIT = 1024
@@ -19,7 +19,7 @@ def _normal(draw: np.random.RandomState, *shape: int) -> np.ndarray:
     return total
 
 
-def regression(options: schema.Synthetic, seed: int, split: str, count: int) -> list[torch.Tensor]:
+def regression(options: groups.Synthetic, seed: int, split: str, count: int) -> list[torch.Tensor]:
     draw = seeding.generator(seed, "synthetic", split)
     inputs = _normal(draw, count, options.inputs)
     if options.targets == "noise":
@@ -33,7 +33,7 @@ def regression(options: schema.Synthetic, seed: int, split: str, count: int) -> 
     return [torch.from_numpy(inputs / _UNIT).float(), torch.from_numpy(targets).float()]
 
 
-def ring(options: schema.Ring, seed: int) -> list[torch.Tensor]:
+def ring(options: groups.Ring, seed: int) -> list[torch.Tensor]:
     draw = seeding.generator(seed, "ring")
     cluster = draw.randint(options.modes, size=options.samples, dtype=np.int64)
     angle = 2 * np.pi * cluster / options.modes

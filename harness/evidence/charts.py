@@ -5,16 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from harness.evidence.curves import Curves, Series
 from harness.metrics import keys
-from harness.run.status import Status
+from harness.run.status import Status, rank
 from harness.runtime import console
 
-POINTS = 1200
+POINTS, GREY_POINTS = 1200, 100
+MOST_NAMED = 24  # runs
+GREY = "#d0d7de"
 VERDICTS = {"exact": "#1a7f37", "restored": "#0969da", "close": "#bf8700", "broken": "#cf222e"}
 COLOURS = ("#24292f", "#e16f24", "#8250df", "#1b7c83", "#bf3989", "#6e7781", "#4d8f00", "#953800")
 STYLE: Any = {
@@ -42,7 +45,12 @@ class Drawn:
 
 
 def figure(runs: Sequence[Drawn]) -> Figure:
+    """Of a large sweep, the best runs are told apart, and the others are grey behind them."""
     names = list(dict.fromkeys(key for run in runs for key in run.curves.series))
+    others: Sequence[Drawn] = []
+    if len(runs) > MOST_NAMED:
+        ranked = sorted(runs, key=lambda run: rank(run.status))
+        runs, others = ranked[: len(COLOURS)], ranked[len(COLOURS) :]
     panels = {"Training loss": [key for key in names if keys.is_loss(key)]}
     for key in filter(keys.is_evaluation, names):
         panels.setdefault(key.partition("/")[2].replace("_", " ").capitalize(), []).append(key)
@@ -54,9 +62,26 @@ def figure(runs: Sequence[Drawn]) -> Figure:
     grid = drawing.add_gridspec(1 + rows, columns, height_ratios=[1.7, *[1] * rows])
     for index, (title, shown) in enumerate(panels.items()):
         place = grid[1 + (index - 1) // columns, (index - 1) % columns] if index else grid[0, :]
-        _panel(drawing.add_subplot(place), title, shown, runs, main=not index)
-    _legend(drawing, runs)
+        _background(axes := drawing.add_subplot(place), shown, others)
+        _panel(axes, title, shown, runs, main=not index)
+    _legend(drawing, runs, len(others))
     return drawing
+
+
+def _background(axes: Any, names: list[str], runs: Sequence[Drawn]) -> None:
+    curves = (series for run in runs for key in names if (series := run.curves.series.get(key)))
+    if lines := [np.column_stack(_means(series, _stretches(series, GREY_POINTS))) for series in curves]:
+        axes.add_collection(LineCollection(lines, colors=GREY, lw=0.6, rasterized=True))
+        axes.plot(*np.array([line[-1] for line in lines]).T, ".", color=GREY, ms=2, rasterized=True)
+
+
+def _stretches(series: Series, count: int) -> np.ndarray:
+    return np.unique(np.linspace(0, len(series.steps), count, endpoint=False).astype(int))
+
+
+def _means(series: Series, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    sizes = np.diff(starts, append=len(series.steps))
+    return np.add.reduceat(series.steps, starts) / sizes, np.add.reduceat(series.values, starts) / sizes
 
 
 def _panel(axes: Any, title: str, names: list[str], runs: Sequence[Drawn], main: bool) -> None:
@@ -96,19 +121,19 @@ def _line(axes: Any, series: Series, colour: str, dashes: str, smooth: bool) -> 
     steps, values = series.steps, series.values
     if len(steps) > (POINTS // 3 if smooth else POINTS):
         # Each point stands for a stretch of steps: its mean, inside a band that hides no spike.
-        starts = np.unique(np.linspace(0, len(steps), POINTS // 3, endpoint=False).astype(int))
-        sizes = np.diff([*starts, len(steps)])
+        starts = _stretches(series, POINTS // 3)
         low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
-        steps, values = np.add.reduceat(steps, starts) / sizes, np.add.reduceat(values, starts) / sizes
+        steps, values = _means(series, starts)
         axes.fill_between(steps, low, high, color=colour, alpha=0.16, lw=0)
     axes.plot(steps, values, dashes, color=colour, lw=1.3, marker="o" if len(steps) <= 30 else None, ms=3)
 
 
-def _legend(drawing: Figure, runs: Sequence[Drawn]) -> None:
+def _legend(drawing: Figure, runs: Sequence[Drawn], others: int) -> None:
     # The space keeps matplotlib from hiding a label that starts with an underscore.
     entries = [
         (f" {console.plain(run.label)}", Line2D([], [], color=COLOURS[n % len(COLOURS)])) for n, run in enumerate(runs)
     ]
+    entries += [(console.count(others, "other run"), Line2D([], [], color=GREY))] if others else []
     seen = {attempt["seam"] for run in runs for attempt in run.status["attempts"]}
     entries += [(f"seam: {v}", Line2D([], [], color=c, ls="--")) for v, c in VERDICTS.items() if v in seen]
     entries.append(("kept checkpoint", Line2D([], [], color=COLOURS[0], marker="^", ls="")))

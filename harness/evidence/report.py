@@ -34,7 +34,7 @@ def write(folders: Sequence[RunFolder], output: Path) -> None:
 
 def _page(folders: Sequence[RunFolder], runs: Sequence[Drawn], svg: str) -> str:
     names, ranked = [run.label for run in runs], sorted(runs, key=lambda run: status.rank(run.status))
-    settings = tables.differing([one.settings() for one in folders], names)
+    settings = tables.differing([one.settings(one_of_many=True) for one in folders], names)
     if len(settings[0]) > len(settings) > 1:  # a sweep has many runs and few settings
         settings = [list(row) for row in zip(["run", *names], *settings[1:], strict=True)]
     templates = jinja2.Environment(

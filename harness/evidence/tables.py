@@ -35,11 +35,12 @@ def best(status: Status) -> str:
 
 
 def runs(statuses: Sequence[Status], names: Sequence[str]) -> Table:
-    table = [["run", "state", "step", "loss", "best", "seams"]]
+    table = [["run", "state", "step", "loss", "best", "seams", "time lost"]]
     for name, status in zip(names, statuses, strict=True):
         seams = Counter(one["seam"] for one in status["attempts"] if one["seam"])
         counted = ", ".join(f"{count} {verdict}" for verdict, count in seams.items())
-        table.append([name, status["state"], progress(status), loss(status["loss"]), best(status), counted])
+        lost = console.duration(status["seconds_lost"]) if status.get("seconds_lost") else ""
+        table.append([name, status["state"], progress(status), loss(status["loss"]), best(status), counted, lost])
     return table
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.config import schema
+from harness.config.groups import GROUPS
 from harness.config.schema import Config
 from harness.config.settings import (
     ABSENT,
@@ -89,7 +90,7 @@ def same_recipe(folder: RunFolder, settings: Settings) -> RunFolder:
 def _remedies(folder: RunFolder, changed: list[Difference], settings: Settings) -> str:
     overrides = []
     for one in changed:
-        if one.key in schema.GROUPS:
+        if one.key in GROUPS:
             options = flatten(settings[one.key], f"{one.key}.")
             usual = flatten(with_defaults({one.key: {"_kind_": one.new}})[one.key], f"{one.key}.")
             overrides.append(f"{one.key}={one.new}")

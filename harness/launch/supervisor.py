@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from harness.checkpoint import store
 from harness.config.schema import Config
-from harness.launch import process, remedies, restarts
+from harness.launch import process, remedies, restarts, warm_start
 from harness.run import code_record, history
 from harness.run.ending import Ending, stopped_by
 from harness.run.folder import RunFolder
@@ -76,6 +76,8 @@ class Supervisor:
                         self._fruitless += 1
                     if self._stop() or not self._prepare_restart(ending):
                         return ending
+                    if self.heartbeat.begun and not self._fresh:
+                        warm_start.load(self._config, self.heartbeat)
             kept = store.steps(self._folder.checkpoints)
             how = self._folder.resume_command()
             console.say(f"Stopped. To continue from step {kept[-1]}: {how}" if kept else "Stopped before step 1.")

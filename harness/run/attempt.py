@@ -15,6 +15,7 @@ from harness import __version__
 from harness.checkpoint import frozen
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.notes import Notes
+from harness.checkpoint.policy import Crashes
 from harness.config import yaml_files
 from harness.data.order import Position
 from harness.metrics import keys, rows
@@ -29,6 +30,8 @@ from harness.run.history import AttemptRecord
 from harness.run.options import RunOptions
 from harness.runtime import console, devices
 from harness.runtime.errors import RunError
+
+RECENT_ATTEMPTS = 10  # from which the rate of crashes is taken
 
 
 class Attempt:
@@ -52,8 +55,10 @@ class Attempt:
         self._since = notes.curve["since"] if notes.curve else at.step
         if resumed:
             _look_over(folder, resumed, before, self.number)
-        self.half_way = _half_way(before, at.step)
+        self.half_way, self.crashes = _half_way(before, at.step), _crashes(before[-RECENT_ATTEMPTS:])
         numerics = {**provenance.numerics(device), **options.numerics}
+        if before and before[-1].code:
+            numerics |= code_record.source_hashes(folder, before[-1], numerics)
         if changed := provenance.changes(before[-1].numerics, numerics) if before else []:
             console.say(f"Numerics changed, so the bits may differ from here on: {'; '.join(changed)}")
 
@@ -223,6 +228,11 @@ def _close_abandoned(folder: RunFolder) -> list[AttemptRecord]:
         details = {"time": last.end_time, "state": last.state, "cause": last.cause}
         history.append(folder.attempts, history.event("end", last.number, last.end_step or 0, **details))
     return attempts
+
+
+def _crashes(attempts: Sequence[AttemptRecord]) -> Crashes:
+    seconds = sum(history.seconds_between(one.started, one.end_time) for one in attempts if one.end_time)
+    return Crashes(sum(one.state == "crashed" for one in attempts), max(0.0, seconds))
 
 
 def _half_way(attempts: Sequence[AttemptRecord], step: int) -> int | None:

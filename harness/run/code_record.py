@@ -9,13 +9,15 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
 from harness.run.folder import RunFolder
+from harness.run.history import AttemptRecord
 from harness.runtime import files, user_code
 from harness.runtime.errors import InputError
 from harness.runtime.user_code import Source
@@ -116,6 +118,19 @@ def _earlier(folder: RunFolder) -> dict[str, bytes]:
 def latest(folder: RunFolder) -> CodeRecord | None:
     name = next((one.code for one in reversed(folder.history()) if one.code), None)
     return CodeRecord.at(folder.code / name) if name else None
+
+
+def source_hashes(folder: RunFolder, before: AttemptRecord, numerics: Mapping[str, Any]) -> dict[str, str]:
+    """A package's hash covers what is imported of it so far. Against a record, only an edit is to count as a change."""
+    found: dict[str, str] = {}
+    with contextlib.suppress(InputError):
+        for name, recorded in CodeRecord.at(folder.code / str(before.code)).sources().items():
+            key, now = f"source of {name.partition('.')[0]}", user_code.content_of(name, recorded.path)
+            if key in numerics and key in before.numerics:
+                found.setdefault(key, before.numerics[key])
+                if now is not None and now.splitlines() != recorded.content.splitlines():
+                    found[key] = xxhash.xxh3_64_hexdigest(found[key].encode() + now)
+    return found
 
 
 def is_whole(folder: RunFolder) -> bool:

@@ -99,8 +99,8 @@ class RunFolder:
         self.attempts.touch()
         yaml_files.write(self.config, settings)
 
-    def settings(self) -> Settings:
-        settings = yaml_files.read(self.config)
+    def settings(self, one_of_many: bool = False) -> Settings:
+        settings = (yaml_files.read_one_of_many if one_of_many else yaml_files.read)(self.config)
         if isinstance(settings.get("run"), dict):
             settings["run"].setdefault("data_version", 1)  # it was written before there was another
         return settings

@@ -32,6 +32,7 @@ class Saving:
             run.state,
             self._ranks.new_host_group() if self._sharded else None,
             options.clock,
+            attempt.crashes if attempt else None,
         )
         self._failure: RunError | None = None
         self._owed_since: float | None = None

@@ -32,7 +32,7 @@ def groups(statuses: Sequence[status.Status]) -> list[Group]:
     for one in (one for one in statuses if one["state"] == "finished" and status.score(one) is not None):
         with contextlib.suppress(InputError):
             folder = mirrored.FETCHED.get(one["dir"]) or RunFolder(Path(one["dir"]))
-            flat = flatten(with_defaults(folder.settings()))
+            flat = flatten(with_defaults(folder.settings(one_of_many=True)))
             swept = {key.removeprefix("run.sweep.") for key in flat if key.startswith("run.sweep.")}
             shared = {key: value for key, value in flat.items() if class_of(key) != schema.OPERATIONS or key in swept}
             seed, best = shared.pop("seed", None), one["best"] or {"monitor": "train/loss", "mode": "min"}

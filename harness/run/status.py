@@ -22,6 +22,8 @@ def of(folder: RunFolder) -> Status:
     if last and last.state is None and not (running or folder.url):
         attempts[-1] = last = history.abandoned(last, folder.metrics)
     loss = keys.main_loss(row)
+    told = [_attempt(one, after) for one, after in itertools.zip_longest(attempts, attempts[1:])]
+    crashed = (one for one in told if one["state"] != "stopped" and one["state"] != "finished")
     return {
         "dir": str(folder),
         "state": "running" if running else last.state or "unknown" if last else "crashed",
@@ -30,7 +32,8 @@ def of(folder: RunFolder) -> Status:
         "loss": row[loss] if loss else None,
         "best": last.best if last and last.best else _best_saved(folder, steps),
         "checkpoints": steps,
-        "attempts": [_attempt(one, after) for one, after in itertools.zip_longest(attempts, attempts[1:])],
+        "attempts": told,
+        "seconds_lost": round(sum(one["seconds_lost"] or 0.0 for one in crashed), 3),
         "mirror": _mirror(folder, steps),
     }
 

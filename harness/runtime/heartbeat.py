@@ -2,11 +2,17 @@
 
 import contextlib
 import ctypes
+import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 
 SLOW = 10.0
 FOREVER = float("inf")
+
+_SLOW_TO_IMPORT = re.compile(
+    r"torchvision|timm|torchmetrics|sklearn|pandas|peft|transformers\.models\.\w+\.modeling_\w+"
+)
 
 
 class Heartbeat(ctypes.Structure):
@@ -21,6 +27,7 @@ class Heartbeat(ctypes.Structure):
         ("superseded", ctypes.c_bool),  # another machine has claimed the mirror
         ("began", ctypes.c_double),  # when the command did, if a supervisor has said
         ("device", ctypes.c_char * 64),  # the one that an earlier attempt under this supervisor had
+        ("libraries", ctypes.c_char * 1024),  # that it imported, and that are worth importing before a fork
     )
     beats: int
     step: int
@@ -30,6 +37,10 @@ class Heartbeat(ctypes.Structure):
     superseded: bool
     began: float
     device: bytes
+    libraries: bytes
+
+    def note_libraries(self) -> None:
+        self.libraries = " ".join(filter(_SLOW_TO_IMPORT.fullmatch, list(sys.modules))).encode()[:1023]
 
     def beat(self) -> None:
         self.beats += 1

@@ -24,6 +24,7 @@ class Source(NamedTuple):
 CONFIGS: dict[str, bytes] = {}  # that were composed, by their path in the config folder
 
 _read: dict[str, tuple[Any, Source]] = {}  # by module: its spec, which a reload replaces, and its source
+_mounted: dict[str, Source] = {}
 
 
 @functools.cache
@@ -51,8 +52,16 @@ def imported() -> dict[str, Source]:
     return found
 
 
+def content_of(name: str, path: str) -> bytes | None:
+    """What a module is, or would be if it were imported now."""
+    if source := _read[name][1] if name in _read else _mounted.get(name):
+        return source.content
+    return Path(path).read_bytes() if os.path.isfile(path) else None
+
+
 def mount(sources: Mapping[str, Source]) -> None:
     """From now on these modules have this source. They keep their paths, and so find the files beside them."""
+    _mounted.update(sources)
     sys.meta_path.insert(0, _Recorded(sources))
 
 

@@ -10,10 +10,11 @@ import torch
 import xxhash
 from torch.utils.data import default_collate
 
-from harness.config import schema
+from harness.config import groups, schema
+from harness.config.groups import GROUPS
 from harness.config.settings import DATA_ROOT, kind_of, options_of
 from harness.data import cache, cifar10, fashion_mnist, features, order, sources, streams, synthetic, tables
-from harness.data.images import Images
+from harness.data.images import Images, ImageSet
 from harness.runtime import console
 from harness.runtime.errors import InputError
 from harness.runtime.seeding import Seeder
@@ -21,20 +22,24 @@ from harness.training import targets
 from harness.training.splits import Split, Splits
 from harness.training.stream_splits import StreamSplit
 
+KEPT: dict[tuple[str, str, str], tuple[ImageSet, str]] = {}  # by kind, root and URL: images, and their fingerprint
+
+_READERS: dict[str, Any] = {"cifar10": cifar10, "fashion_mnist": fashion_mnist}
+
 
 def load(config: schema.Config, device: torch.device, version: int) -> Splits:
     kind, seed = kind_of(config.data), config.seed
-    options = schema.GROUPS["data"][kind](**options_of(config.data))
+    options = GROUPS["data"][kind](**options_of(config.data))
     splits, fraction = Splits(kind, options.root, device, version), options.val_fraction
-    if isinstance(options, schema.OwnData):
+    if isinstance(options, groups.OwnData):
         _add_own(splits, options, seed)
-    elif isinstance(options, schema.ImageFolder):
+    elif isinstance(options, groups.ImageFolder):
         _add_image_folder(splits, options, seed)
         fraction = 0.1 * ("val" not in splits.named) if fraction is None else fraction
-    elif isinstance(options, schema.Csv):
+    elif isinstance(options, groups.Csv):
         _add_table(splits, options, {"classify": True, "regress": False}.get(kind_of(config.task)))
         fraction = 0
-    elif isinstance(options, schema.Images):
+    elif isinstance(options, groups.Images):
         _add_images(splits, options, seed)
     else:
         _add_generated(splits, options, seed)
@@ -50,7 +55,7 @@ def load(config: schema.Config, device: torch.device, version: int) -> Splits:
     return splits
 
 
-def _add_image_folder(splits: Splits, options: schema.ImageFolder, seed: int) -> None:
+def _add_image_folder(splits: Splits, options: groups.ImageFolder, seed: int) -> None:
     from harness.data import image_folder  # torchvision takes a while to import
 
     splits.classes, listed = image_folder.listed(root := Path(options.root).expanduser())
@@ -68,7 +73,7 @@ def _add_image_folder(splits: Splits, options: schema.ImageFolder, seed: int) ->
     splits.plain_source = source("train", training=False)
 
 
-def _add_table(splits: Splits, options: schema.Csv, classify: bool | None) -> None:
+def _add_table(splits: Splits, options: groups.Csv, classify: bool | None) -> None:
     path = Path(options.path.replace(DATA_ROOT, options.root)).expanduser()
     table = tables.read(path, [options.target], options.encoding, options.decimal)
     if unknown := [name for name in (*options.drop, *options.categorical) if name not in table.columns]:
@@ -89,7 +94,7 @@ def _add_table(splits: Splits, options: schema.Csv, classify: bool | None) -> No
 
 
 def _add_generated(splits: Splits, options: Any, seed: int) -> None:
-    if isinstance(options, schema.Ring):
+    if isinstance(options, groups.Ring):
         made = {"train": synthetic.ring(options, seed)}
     else:
         counts = {"train": options.samples, "val": options.val_samples}
@@ -99,19 +104,31 @@ def _add_generated(splits: Splits, options: Any, seed: int) -> None:
         splits.add(name, sources.TensorSource(*(tensor.to(splits.device) for tensor in tensors)))
 
 
-def _add_images(splits: Splits, options: schema.Images, seed: int) -> None:
-    reader = cifar10 if splits.kind == "cifar10" else fashion_mnist
-    read = reader.load(Path(options.root).expanduser(), options.url)
+def _read_images(kind: str, root: str, url: str) -> tuple[ImageSet, str]:
+    read = _READERS[kind].load(Path(root).expanduser(), url)
+    parts = (one for one in (read.train, read.test) if one)
+    return read, cache.fingerprint(array for one in parts for array in (one.pixels, one.labels))
+
+
+def keep_images(config: schema.Config) -> None:
+    """Read built-in images now, for the processes that are forked from this one."""
+    if (kind := kind_of(config.data)) in _READERS and (
+        key := (kind, config.data["root"], config.data["url"])
+    ) not in KEPT:
+        KEPT[key] = _read_images(*key)
+
+
+def _add_images(splits: Splits, options: groups.Images, seed: int) -> None:
+    key = splits.kind, options.root, options.url
+    read, splits.fingerprint["content"] = KEPT.get(key) or _read_images(*key)
     found = {name: one for name, one in {"train": read.train, "test": read.test}.items() if one}
-    splits.fingerprint["content"] = cache.fingerprint(
-        array for one in found.values() for array in (one.pixels, one.labels)
-    )
-    splits.classes = (read.classes or reader.CLASSES)[: 1 + max(int(one.labels.max()) for one in found.values())]
+    classes = read.classes or _READERS[splits.kind].CLASSES
+    splits.classes = classes[: 1 + max(int(one.labels.max()) for one in found.values())]
     for name, labelled in found.items():
         splits.add(name, Images(labelled, options, seed, splits.device))
 
 
-def _add_own(splits: Splits, options: schema.OwnData, seed: int) -> None:
+def _add_own(splits: Splits, options: groups.OwnData, seed: int) -> None:
     collate = targets.function("data.collate_fn", options.collate_fn, options.root)
     for_evaluation = targets.function("data.val_collate_fn", options.val_collate_fn, options.root) or collate
     source = functools.partial(

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from harness.checkpoint import foreign, optimizers
 from harness.checkpoint.foreign import Foreign
 from harness.checkpoint.reader import CheckpointReader
-from harness.config import schema
+from harness.config.groups import GROUPS
 from harness.config.schema import Config
 from harness.config.settings import kind_of
 from harness.run import choose
@@ -86,7 +86,7 @@ def _settings_in(source: Foreign, config: Config, typed: Collection[str]) -> dic
         keys, settings = [key for key in plain[0] if key in arguments], dict(config.optimizer)
     elif kind != "custom":
         keys, settings = (
-            list(schema.GROUPS["optimizer"][kind].__annotations__),
+            list(GROUPS["optimizer"][kind].__annotations__),
             {"_kind_": kind, "groups": config.optimizer.get("groups")},
         )
     elif "optimizer" in typed:

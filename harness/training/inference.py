@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from harness.config import schema
+from harness.config import groups
+from harness.config.groups import GROUPS
 from harness.config.schema import Config
 from harness.config.settings import is_own_loop, kind_of, options_of
 from harness.config.validate import validate
@@ -59,8 +60,8 @@ def trained(path: str | os.PathLike[str], best: bool, ema: bool, device: str) ->
 def predict(run: Trained, paths: Sequence[Path]) -> Iterator[list[Any]]:
     """A header, and then a line for each image or each row."""
     kind, classes = kind_of(run.config.data), run.data.classes
-    options = schema.GROUPS["data"][kind](**options_of(run.config.data))
-    if not isinstance(options, schema.Csv | schema.Images | schema.ImageFolder):
+    options = GROUPS["data"][kind](**options_of(run.config.data))
+    if not isinstance(options, groups.Csv | groups.Images | groups.ImageFolder):
         raise InputError(f"predict cannot know how to prepare inputs for data={kind}. In Python, use harness.load.")
     where = ["file", "row"] if kind == "csv" else ["file"]
     batches = (_rows if kind == "csv" else _images)(run, options, paths)
@@ -86,7 +87,7 @@ def _images(run: Trained, options: Any, paths: Sequence[Path]) -> Iterator[tuple
     listed = [file for path in paths for file in folders.images_under(path)]
     for start in range(0, len(listed), options.batch_size):
         chosen = listed[start : start + options.batch_size]
-        if isinstance(options, schema.ImageFolder):
+        if isinstance(options, groups.ImageFolder):
             from harness.data import image_folder  # torchvision
 
             prepare = image_folder.transform(options, training=False)

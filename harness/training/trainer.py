@@ -65,6 +65,7 @@ def _attempt(config: Config, options: RunOptions, after_step: AfterStep | None) 
     with Run.of(options) as run:
         with options.heartbeat.patient():
             trainer = Trainer(config, run, options.device)
+        options.heartbeat.note_libraries()
         trainer.fit(after_step)
     console.say(f"Finished at step {run.step}.  {metrics_text(run.notes.scores)}".rstrip())
 

@@ -24,3 +24,12 @@ def test_pruning_after_each_save_keeps_the_last_every_nth_and_the_best(saves, la
 def test_a_save_is_due_at_the_multiples_of_its_interval_and_at_no_other_step():
     rules = CheckpointConfig(5, None, 1, 7, 0)
     assert [step for step in range(1, 16) if policy.is_due(rules, step, 1e9)] == [5, 7, 10, 14, 15]
+
+
+def test_the_interval_follows_the_crashes_and_the_cost_and_every_seconds_stays_the_longest():
+    assert policy.best_interval(policy.Crashes(4, 400), cost=0.5, duration=1) == 10
+    assert policy.best_interval(policy.Crashes(1, 400), cost=0.5, duration=1) == 20
+    assert policy.best_interval(policy.Crashes(4, 400), cost=0.5, duration=30) == 60
+    rules, calm = CheckpointConfig(None, 15, 1, None, 0), policy.best_interval(policy.Crashes(0, 400), 0.5, 1)
+    assert [policy.is_due(rules, 1, 12, 10), policy.is_due(rules, 1, 12, calm)] == [True, False]
+    assert policy.is_due(rules, 1, 15, 20) and not policy.is_due(CheckpointConfig(None, None, 1, None, 0), 1, 99, 10)

@@ -2,6 +2,8 @@ from pathlib import Path
 
 import pytest
 
+from harness.config import yaml_files
+
 from support import (
     TINY,
     assert_same,
@@ -34,3 +36,11 @@ def test_a_config_beyond_any_real_size_is_refused(content):
         Path(path).write_text(content)
     assert "limit of" in refused("train", "resume=run")
     assert "limit of" in refused("train", "--config-dir", "conf", "experiment=huge")
+
+
+@pytest.mark.parametrize(
+    "text", ["a: 1\nb:\n  c: [1, 2]\n", "a: &x [1]\nb: *x\n", "a: 'one\nb: two'\n", "# c\na: |\n  x\nb: 2"]
+)
+def test_reading_one_of_many_gives_the_same(text):
+    Path("config.yaml").write_text(text)
+    assert yaml_files.read_one_of_many(Path("config.yaml")) == yaml_files.read(Path("config.yaml"))

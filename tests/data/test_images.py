@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from harness.config import schema
+from harness.config import groups
 from harness.data.images import Images, Labelled
 
 from image_files import (
@@ -21,7 +21,7 @@ def images(**changes):
         **changes,
     }
     unused = dict.fromkeys(["batch_size", "drop_last", "val_fraction", "root", "workers", "url", "sampler"])
-    return Images(Labelled(PIXELS, LABELS), schema.Images(**options, **unused), 0, torch.device("cpu"))
+    return Images(Labelled(PIXELS, LABELS), groups.Images(**options, **unused), 0, torch.device("cpu"))
 
 
 def test_augmentation_is_a_shift_and_a_mirror_that_follow_from_epoch_and_index():

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from accelerators import write_cifar10
 from support import (
     DICTS,
     ROOT,
@@ -120,3 +121,13 @@ def test_out_of_memory_is_met_with_more_micro_batches():
 @pytest.mark.slow
 def test_a_run_that_is_killed_at_random_moments_ends_with_the_same_bits():
     assert "bit-identical: yes" in python(ROOT / "benchmarks/chaos.py", "--kills", 40, "--seed", 1)
+
+
+def test_restarts_share_one_reading_of_the_images():
+    write_cifar10(each=8)
+    words = ("train", "experiment=mlp_cifar10", "data.batch_size=4", "trainer.max_steps=10", "checkpoint.every_steps=2")
+    harness(*words, "run.dir=straight")
+    harness(*words, "run.dir=run", plant=[("faults.segfault_every", 5), ("faults.count_calls", "cifar10.load")])
+    assert len(seams("run")) >= 2 and Path("calls").read_text() == "xx"  # the first attempt's, and the supervisor's
+    assert_same("run", "straight")
+    assert status("run")["seconds_lost"] > 0

@@ -140,3 +140,15 @@ def kill_once_at(step):
 
 def add_to_path(folder):
     sys.path.append(folder)
+
+
+def count_calls(name):
+    module, _, function = name.partition(".")
+    original = getattr(owner := importlib.import_module(f"harness.data.{module}"), function)
+
+    def counted(*arguments):
+        with open("calls", "a") as file:
+            file.write("x")
+        return original(*arguments)
+
+    setattr(owner, function, counted)

@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -108,14 +109,15 @@ def test_a_script_is_restarted_and_reproduced_from_its_record():
 @pytest.mark.slow
 def test_torchrun_restarts_with_the_code_and_config_that_it_started_with():
     shutil.copytree(TINY[1], "conf")
-    Path("project/late.py").write_text(
-        "import os, pathlib\nSCALE = 0.5\nif os.environ.get('RANK') == '0':\n"
-        "    path = pathlib.Path('conf/experiment/tiny.yaml')\n"
-        "    path.write_text(path.read_text().replace('lr: 0.05', 'lr: 0.07'))\n"
-        "    pathlib.Path('project/model.py').write_text('raise SystemExit(9)')\n"
-    )
     words = ("--config-dir", "conf", "experiment=tiny", OWN, "strategy=ddp", "resume=auto")
-    python(*torchrun_words(2, *words, agent=["--max-restarts=1"]), FAULTS="kill@8", FAULTY_RANK="1")
+
+    def edit_all():
+        waiting_process(), edit()
+        (path := Path("conf/experiment/tiny.yaml")).write_text(path.read_text().replace("lr: 0.05", "lr: 0.07"))
+        Path("go").touch()
+
+    threading.Thread(target=edit_all, daemon=True).start()
+    python(*torchrun_words(2, *words, agent=["--max-restarts=1"]), FAULTS="wait@7,kill@8", FAULTY_RANK="1")
     (run,) = Path("runs/tiny").iterdir()
     assert seams(run) == ["exact"]
     assert "and the whole state at step 21" in harness("reproduce", run).text

@@ -1,0 +1,22 @@
+"""What a supervisor loads after a crash, so that each attempt that it forks from then on has it already."""
+
+import contextlib
+import importlib
+
+from harness.config.schema import Config
+from harness.runtime import devices
+from harness.runtime.heartbeat import Heartbeat
+from harness.training import datasets
+
+
+def load(config: Config, heartbeat: Heartbeat) -> None:
+    """Whatever fails here fails again in the attempt, which reports it."""
+    if not devices.can_fork():
+        return
+    with contextlib.suppress(Exception):
+        datasets.keep_images(config)
+    for name in heartbeat.libraries.decode().split():
+        # The others may ask for CUDA as they are imported, after which no forked child could use it.
+        if heartbeat.device == b"cpu" or name == "torchvision":
+            with contextlib.suppress(Exception):
+                importlib.import_module(name)

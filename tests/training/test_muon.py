@@ -1,0 +1,37 @@
+import pytest
+import torch
+
+from harness.models.airbench import Airbench
+from harness.training.muon import Muon
+
+from accelerators import write_cifar10
+from support import assert_same, harness
+
+
+def test_a_filter_bank_gets_the_update_that_torchs_muon_gives_its_matrix():
+    filters = torch.nn.Parameter(torch.randn(8, 4, 3, 3).to(memory_format=torch.channels_last))
+    matrix, start = torch.nn.Parameter(filters.detach().reshape(8, -1).clone()), filters.detach().clone()
+    ours, theirs = Muon([filters], 0.1, 0.9, 0.01, True, 5, False), torch.optim.Muon([matrix], 0.1, 0.01, 0.9)
+    for _ in range(3):
+        filters.grad = torch.randn_like(filters)
+        matrix.grad = filters.grad.reshape(8, -1).clone()
+        ours.step(), theirs.step()
+    assert (filters - start).abs().max() > 0.05
+    assert torch.allclose(filters.reshape(8, -1), matrix, atol=3e-3)  # torch's iterates in bf16
+
+
+def test_whitening_gives_uncorrelated_features_of_unit_variance():
+    images = torch.nn.functional.avg_pool2d(torch.randn(64, 3, 34, 34), 3, 1) * 3
+    (model := Airbench(3, 10, [8], 1)).fit_whitening(images)
+    features = model.whiten(images)[:, :12].transpose(0, 1).flatten(1)
+    assert torch.allclose(features @ features.T / features.shape[1], torch.eye(12), atol=0.01)
+
+
+@pytest.mark.parametrize("experiment", ["cifar10_fast", "cifar10_fast_gpu"])
+def test_the_fast_recipe_resumes_exactly_from_inside_an_epoch_and_from_its_edge(experiment):
+    write_cifar10()
+    train = ("train", f"experiment={experiment}", "data.batch_size=5", "model.widths=[8,8,8]", "trainer.epochs=3")
+    harness(*train, "run.dir=straight")
+    for stop in (2, 4, "null"):
+        harness(*train, "run.dir=run", "resume=auto", f"trainer.stop_at={stop}")
+    assert_same("run", "straight")
