@@ -64,6 +64,9 @@ def saving(device, repeats):
     savers = {  # each starts a save, and returns a function that waits for it
         "harness": lambda: save(run),
         "torch.save": lambda: torch.save(state(), "state.pt") or (lambda: None),
+        "torch.save and fsync": lambda: (
+            torch.save(state(), "synced.pt") or files.sync(Path("synced.pt")) or (lambda: None)
+        ),
         "dcp.async_save": lambda: dcp.async_save(state(), checkpoint_id="dcp").result,
     }
     if capabilities.pins_memory(device):  # without pinned memory, DCP cannot reuse its buffers
@@ -76,14 +79,19 @@ def saving(device, repeats):
         stall = time.perf_counter() - began
         for _ in range(STEPS_AFTER):
             step()
-        whole = time.perf_counter() - began - usual
         wait()
+        whole = time.perf_counter() - began - usual
+        os.sync()  # or the next contender would pay for what this one left unwritten
         return 1e3 * stall, 1e3 * whole, whole / (usual / STEPS_AFTER)
 
     results = interleaved({name: lambda start=start: measure(start) for name, start in savers.items()}, 2 * repeats + 1)
     titles = ("Loop stall for a ResNet-50 checkpoint, ms", "Its whole cost, ms", "In lost steps of 32 images at 32 px")
     for index, title in enumerate(titles):
-        show(title, {name: [one[index] for one in values[1:]] for name, values in results.items()}, "torch.save")
+        show(
+            title,
+            {name: [one[index] for one in values[1:]] for name, values in results.items()},
+            "torch.save and fsync",
+        )
 
     run.__exit__(None, None, None)
 
@@ -114,7 +122,7 @@ def growing(device, repeats):
         optimizer, _ = trained(model, torch.randn(2, 1024, device=device))
         name, before = f"{8 * layers} MiB", psutil.Process().memory_info().rss
         (run := run_in(name, model=model, optimizer=optimizer)).begin()
-        times[name] = [1e3 * seconds(lambda a=run: save(a)()) for _ in range(repeats)]
+        times[name] = [1e3 * seconds(lambda a=run: save(a)()) for _ in range(repeats + 1)][1:]
         memory[name] = [(psutil.Process().memory_info().rss - before) / 2**20]
         run.__exit__(None, None, None)
         content = os.urandom(1 << 20) * 8 * layers
@@ -125,8 +133,19 @@ def growing(device, repeats):
     show("The memory that saving adds, MiB", memory, "48 MiB")
 
 
+def many_tensors(device, repeats):
+    times = {}
+    for count in (2_000, 20_000):
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(count // 2))).to(device)
+        (run := run_in(f"{count} tensors", model=model)).begin()
+        times[f"{count} tensors"] = [1e3 * seconds(lambda one=run: save(one)()) for _ in range(repeats + 1)][1:]
+        run.__exit__(None, None, None)
+    show("A whole save of ten times the tensors, ms", times, "2000 tensors")
+
+
 def main(device, repeats):
     process.preload()
+    process.call(lambda: many_tensors(device, repeats))
     process.call(lambda: growing(device, repeats))
     process.call(lambda: saving(device, repeats))
     ways = {"harness, with every check": restore, "torch.load": load}

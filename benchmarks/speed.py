@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -18,11 +19,12 @@ from timing import HARNESS, attempt_of, interleaved, last_record, quietly, secon
 HERE = Path(__file__).absolute().parent
 
 
-def workload(options, work, peer, python=sys.executable):
+def workload(options, work, peer, *launcher):
+    root = options.cifar10 * (work in ("resnet", "resnet20", "fast"))
     with tempfile.TemporaryDirectory() as folder:
         began = time.time()
         text = quietly(
-            python, HERE / "workloads.py", work, peer, options.device, options.cifar10 * (work == "resnet"), cwd=folder
+            *launcher or [sys.executable], HERE / "workloads.py", work, peer, options.device, root, cwd=folder
         )
     result = json.loads(text.partition("RESULT")[2].splitlines()[0])
     return {**result, "start": result["ended"] - began}
@@ -66,14 +68,53 @@ def mlp(options):
 
 
 def resnet(options):
-    if not options.cifar10:
-        return print("\nResNet-50 is left out: it needs --cifar10.")
-    peers = {"harness": ["harness"], "plain script": ["plain"]}
-    if options.ipex_python:
-        peers["plain script, ipex.optimize"] = ["ipex", options.ipex_python]
-    results = race(options, "resnet", peers)
-    show("ResNet-50 at 224 px, batch 16, images/s", each(results, lambda one: 16 / one["seconds"]), "plain script")
-    show("Its peak memory, MiB", each(results, lambda one: one["peak"] / 2**20), "plain script")
+    # glibc's switches for what the harness does by itself: keeping freed memory
+    keeping = ("env", "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**40}")
+    for precision in options.precisions:
+        peers = {"harness": [f"harness+precision={precision}"]}
+        peers["tuned script"] = [f"tuned+{precision}", *keeping, sys.executable]
+        peers |= {"plain script": ["plain"]} if precision == "fp32" else {}
+        peers |= {"ipex.optimize": [f"ipex+{precision}", *keeping, options.ipex_python]} if options.ipex_python else {}
+        results = race(options, "resnet", peers)
+        speeds = each(results, lambda one: 16 / one["seconds"])
+        show(f"ResNet-50 at 224 px, batch 16, {precision}, images/s", speeds, "tuned script")
+        show("Its peak memory, MiB", each(results, lambda one: one["peak"] / 2**20), "tuned script")
+        needed, rate = map(float, quietly(sys.executable, HERE / "flops.py", options.device, precision).split())
+        used = needed * statistics.median(speeds["harness"])
+        print(f"  {used / 1e9:.0f} GFLOP/s, which is {used / rate:.0%} of a large matrix product's {rate / 1e9:.0f}")
+
+
+def fast(options):
+    contenders = {"cifar10_fast": ("fast", "harness"), "as a plain script": ("fast", "plain")}
+    contenders["resnet20_cifar10"] = "resnet20", "harness"
+    sizes = {"fast": 500, "resnet20": 128}
+    measures = {
+        name: lambda one=one: sizes[one[0]] / workload(options, *one)["seconds"] for name, one in contenders.items()
+    }
+    show("CIFAR-10, images/s", interleaved(measures, options.repeats), "as a plain script")
+
+
+def virtual(options):
+    torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
+    peers = {"DDP": ["harness+strategy=ddp", *torchrun]}
+    peers |= {f"{count} virtual ranks": [f"harness+trainer.virtual_ranks={count}", *torchrun] for count in (2, 4)}
+    show(
+        "ResNet-20 on two ranks, images/s",
+        each(race(options, "resnet20", peers), lambda one: 128 / one["seconds"]),
+        "DDP",
+    )
+
+
+def many(options):
+    quietly(*HARNESS, "train", "run.dir=one", "trainer.max_steps=1000", "model.hidden=[8]")
+    for number in range(1000):  # 200 learning rates with five seeds each
+        path = shutil.copytree(Path("one"), Path("many", str(number))) / "config.yaml"
+        text = path.read_text().replace("seed: 0", f"seed: {number % 5}")
+        path.write_text(text.replace("lr: 0.0003", f"lr: 0.0003{number // 5:03}"))
+    commands = {
+        name: lambda name=name: seconds(lambda: quietly(*HARNESS, name, "many")) for name in ("status", "report")
+    }
+    show("Seconds for 1,000 runs of 1,000 steps", interleaved(commands, options.repeats), "status")
 
 
 def checkpoints(options):
@@ -164,10 +205,12 @@ def scaling(options):
 
 
 def main():
-    parts = {part.__name__: part for part in (overhead, loading, mlp, resnet, checkpoints, starts, scaling)}
+    parts = {part.__name__: part for part in (overhead, loading, mlp, checkpoints, starts, scaling, many)}
+    parts |= (on_images := {part.__name__: part for part in (resnet, fast, virtual)})
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(parts)} (default: all)")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--precisions", nargs="+", default=["fp32"], help="for ResNet-50")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--cifar10", type=os.path.abspath, default=None, help="a folder with train/<class>/ images")
     parser.add_argument("--ipex-python", type=os.path.abspath, help="the python of an environment with IPEX")
@@ -178,7 +221,10 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         for name in options.parts or parts:
-            parts[name](options)
+            if name in on_images and not options.cifar10:
+                print(f"\nThe part {name} is left out: it needs --cifar10.")
+            else:
+                parts[name](options)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import os
 import resource
 import sys
 import time
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -16,11 +17,14 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, TensorDataset
 
 STEPS = {"linear": (300, 4000), "mlp": (100, 1000), "resnet": (3, 9), "start": (0, 1)}  # warm-up, and in all
+STEPS |= {"resnet20": (5, 35), "fast": (2, 14)}
 OVERRIDES = {
     "linear": ["experiment=mlp_noise", "model.hidden=[]", "data.outputs=10", "data.samples=32000"],
     "mlp": [],
     "start": [],
     "resnet": ["experiment=resnet50_cifar10_224", "data.batch_size=16"],
+    "resnet20": ["experiment=resnet20_cifar10"],
+    "fast": ["experiment=cifar10_fast"],
 }
 
 
@@ -72,20 +76,67 @@ def forever(batches, steps):
                 return
 
 
-def plain(model, make_optimizer, batches, criterion, device, steps, ipex_hook=None):
+def plain(model, make_optimizer, batches, criterion, device, steps):
     optimizer, losses = make_optimizer(model.to(device).parameters()), []
-    if ipex_hook:
-        import intel_extension_for_pytorch
-
-        model, optimizer = intel_extension_for_pytorch.optimize(model, optimizer=optimizer)
     for inputs, targets in forever(batches, steps):
         loss = criterion(model(inputs.to(device)), targets.to(device))
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         losses.append(loss.item())
+
+
+def tuned(root, device, steps, precision, ipex_hook=None):
+    """ResNet-50 with channels_last, fused SGD, and images that wait in memory and are resized as a batch."""
+    from torchvision import models
+
+    pixels, labels = (one.to(device) for one in images(root))
+    model = models.resnet50().to(device, memory_format=torch.channels_last)
+    optimizer = torch.optim.SGD(model.parameters(), 0.001, momentum=0.9, fused=None if ipex_hook else True)
+    if ipex_hook:
+        import intel_extension_for_pytorch as ipex
+
+        model, optimizer = ipex.optimize(model, torch.bfloat16 if precision == "bf16" else None, optimizer)
+    for chosen in torch.randperm(len(labels)).split(16)[:steps]:
+        inputs = F.interpolate(pixels[chosen].permute(0, 3, 1, 2) / 127.5 - 1, 224, mode="bilinear")
+        with torch.autocast(device, torch.bfloat16, precision == "bf16"):
+            loss = F.cross_entropy(model(inputs), labels[chosen])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        loss.item()
         if ipex_hook:  # IPEX's own step runs no hooks
             ipex_hook()
+
+
+def images(root):
+    from harness.data import cifar10
+
+    train = cifar10.load(Path(root), "").train
+    return torch.from_numpy(train.pixels), torch.from_numpy(train.labels)
+
+
+def plain_fast(root, device, steps):
+    """cifar10_fast's network and optimizer in a bare loop, with one shift for each batch."""
+    from harness.config.compose import Composer
+    from harness.models.airbench import Airbench
+    from harness.training import fine_tuning
+    from harness.training.muon import Muon
+
+    config, (pixels, labels) = Composer().config(OVERRIDES["fast"]), (one.to(device) for one in images(root))
+    padded = F.pad(pixels.permute(0, 3, 1, 2) / 64 - 2, (2, 2, 2, 2), "reflect")
+    (model := Airbench(3, 10, config.model["widths"], 1)).fit_whitening(padded[:1000])
+    model.to(device, memory_format=torch.channels_last)
+    options = {key: value for key, value in config.optimizer.items() if key not in ("_kind_", "groups")}
+    optimizer = Muon(fine_tuning.groups(model, config.optimizer["groups"], options), **options)
+    for chosen in torch.randperm(len(labels)).split(config.data["batch_size"])[:steps]:
+        top, left = torch.randint(5, (2,))
+        inputs = padded[chosen, :, top : top + 32, left : left + 32].contiguous(memory_format=torch.channels_last)
+        loss = F.cross_entropy(model(inputs), labels[chosen], label_smoothing=0.2)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        loss.item()
 
 
 def lightning(model, make_optimizer, batches, criterion, device, steps):
@@ -141,17 +192,17 @@ def own_loop(model, make_optimizer, batches, criterion, device, steps):
 def main(work, peer, device, root=""):
     hook = stopwatch(work, device)
     steps = STEPS[work][1]
-    if peer == "harness":
+    name, *more = peer.split("+")
+    if name == "harness":
         from harness.cli import main as command
 
-        data = [f"data.root={root}"] if root else []
-        return command(
-            ["train", *OVERRIDES[work], *data, f"device={device}", "trainer.epochs=999", f"trainer.stop_at={steps}"]
-        )
-    if peer == "ipex":
-        return plain(*parts(work, root, False), device, steps, hook)
-    name, _, fused = peer.partition("+")
-    return globals()[name](*parts(work, root, bool(fused)), device, steps)
+        words = [*OVERRIDES[work], *([f"data.root={root}"] if root else []), f"device={device}", *more]
+        return command(["train", *words, "trainer.epochs=999", f"trainer.stop_at={steps}"])
+    if name in ("tuned", "ipex"):
+        return tuned(root, device, steps, more[0], hook if name == "ipex" else None)
+    if work == "fast":
+        return plain_fast(root, device, steps)
+    return globals()[name](*parts(work, root, bool(more)), device, steps)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import Dataset, default_collate
 from torchvision.transforms import v2
 
-from harness.config.schema import ImageFolder
+from harness.config.groups import ImageFolder
 from harness.data import folders
 from harness.runtime import console
 from harness.runtime.errors import InputError

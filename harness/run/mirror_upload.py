@@ -19,7 +19,7 @@ from harness.run import fetch, mirrored
 from harness.run.folder import RunFolder
 from harness.run.mirrored import Wanted
 from harness.runtime import console, files
-from harness.runtime.errors import InputError, Superseded
+from harness.runtime.errors import InputError, RunError, Superseded
 
 LOG_SECONDS = 30.0  # between sendings of the logs alone
 LOG_PART_BYTES = 1 << 20  # a growing file's last part is sent again each time
@@ -33,7 +33,8 @@ class MirrorUpload:
         self._incoming = RunFolder(folder.incoming, url=url)
         self._unchanged: dict[Path, tuple[Any, list[str]]] = {}  # of each log: its size and time, and its parts
         self._passed_over: set[int] = set()
-        self._sent_at, self._attempts_sent = -LOG_SECONDS, b""
+        self._settled: object = None  # the folder's steps and history, when all of it had been sent
+        self._sent_at = -LOG_SECONDS
 
     def claim(self, may_fetch: bool) -> None:
         """Become the mirror's writer. If it is ahead of the folder, fetch it."""
@@ -74,11 +75,12 @@ class MirrorUpload:
 
     def send(self, final: bool) -> bool:
         """One round. Gives whether there is more to send."""
-        missing = self._missing()
-        history_grew = self._folder.attempts.is_file() and self._folder.attempts.read_bytes() != self._attempts_sent
-        if not (missing or final or history_grew or time.monotonic() - self._sent_at > LOG_SECONDS):
+        attempts = self._folder.attempts
+        seen = store.steps(self._folder.checkpoints), attempts.is_file() and attempts.stat().st_size
+        if seen == self._settled and not final and time.monotonic() - self._sent_at < LOG_SECONDS:
             return False
         self._mirror.require_ours()
+        missing = self._missing()
         # The newest comes first. A slow link must still get round to those that are kept for good.
         lasting = policy.kept(replace(self._rules, keep_last=1), missing, self._costs(self._summaries(missing)))
         for step in [*missing[-1:], *sorted(lasting - set(missing[-1:]))[:1]]:
@@ -87,7 +89,10 @@ class MirrorUpload:
             self._commit(None)
         self._sent_at = time.monotonic()
         self.note()
-        return bool(self._missing())
+        if final and self._passed_over & set(seen[0][-1:]):
+            raise RunError("The newest checkpoint is damaged.")
+        self._settled = None if self._missing() else seen
+        return self._settled is None
 
     def _missing(self) -> list[int]:
         """The local checkpoints that the mirror is to keep, and lacks."""
@@ -98,8 +103,11 @@ class MirrorUpload:
 
     def _seal(self, step: int) -> str | None:
         """The head of a manifest has its checksum."""
-        with contextlib.suppress(OSError), open(store.path_of(self._folder.checkpoints, step) / manifest.NAME) as file:
-            return file.read(128).partition('"checksum": "')[2][:32]
+        with (
+            contextlib.suppress(OSError),
+            open(store.path_of(self._folder.checkpoints, step) / manifest.NAME, "rb") as file,
+        ):
+            return file.read(128).partition(b'"checksum": "')[2][:32].decode("latin-1")
         return None
 
     def _summaries(self, steps: list[int]) -> dict[str, dict[str, Any]]:
@@ -171,7 +179,7 @@ class MirrorUpload:
     def _send_logs(self, newest: int) -> Files:
         """As they were at one moment. A restart, which rolls the curve back, shows in attempts.jsonl."""
         for _ in range(3):
-            self._attempts_sent = attempts = self._folder.attempts.read_bytes()
+            attempts = self._folder.attempts.read_bytes()
             told = _up_to(attempts, newest)
             listed = {self._folder.attempts.name: self._mirror.upload(io.BytesIO(told), len(told), LOG_PART_BYTES)}
             for path in self._logs():
@@ -232,6 +240,6 @@ def _move_in(incoming: RunFolder, folder: RunFolder) -> None:
         if step >= max(store.steps(incoming.checkpoints)) or step in store.steps(incoming.checkpoints):
             store.remove(folder.checkpoints, step)
     shutil.rmtree(folder.tensorboard, ignore_errors=True)
-    for path in sorted(one for one in incoming.path.rglob("*") if one.is_file() and one.name != ".whole"):
+    for path in sorted(one for one in incoming.path.rglob("*") if one.is_file() and one.name[0] != "."):
         (target := folder.path / path.relative_to(incoming.path)).parent.mkdir(parents=True, exist_ok=True)
         shutil.move(path, target)

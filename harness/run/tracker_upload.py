@@ -22,6 +22,7 @@ class TrackerUpload:
     def __init__(self, kind: str, place: str, folder: RunFolder, is_mirrored: bool) -> None:
         self._kind, self._place, self._folder, self._is_mirrored = kind, place, folder, is_mirrored
         self._tracker: Any = None
+        self._covered: int | None = None  # the checkpoint whose rows are all sent
         self._offset = 0  # in metrics.jsonl, of the first row that may be unsent
 
     def note(self, problem: str) -> None:
@@ -33,7 +34,7 @@ class TrackerUpload:
         """One round. Gives whether there is more to send."""
         steps, sent = store.steps(self._folder.checkpoints), mirrored.progress(self._folder)
         saved = (sent or {}).get("step") if self._is_mirrored else max(steps, default=None)
-        if saved is None or (self._tracker and not final and self._tracker.step >= saved - 1):
+        if saved is None or (saved == self._covered and not final):
             return False
         last, settings = self._folder.history()[-1], recipe.settings_of(self._folder)
         self._tracker = self._tracker or self._connect(settings)
@@ -44,6 +45,7 @@ class TrackerUpload:
             self._offset = unsent[-1][2]
         elif final:
             self._tracker.set_state(last.state or "crashed")
+        self._covered = None if unsent else saved
         return bool(unsent)
 
     def _connect(self, settings: dict[str, Any]) -> Any:

@@ -113,11 +113,11 @@ def _tell(folder: RunFolder, how: Callable[[str], None], text: str) -> None:
         how(text)
 
 
-def _obey() -> None:
+def _obey(pipe: int) -> None:
     """A line means that the run is over. The pipe's end means that the command has died."""
-    if os.read(0, 1):
+    if os.read(pipe, 1):
         _finishing.set()
-        while os.read(0, 1):
+        while os.read(pipe, 1):
             pass
     os._exit(1)
 
@@ -126,7 +126,9 @@ def main(job: str, arguments: str) -> int:
     signals.die_with_parent()
     for number in signals.STOP_SIGNALS:  # they reach every process of a job, and the last checkpoint is yet to come
         signal.signal(number, signal.SIG_IGN)
-    threading.Thread(target=_obey, daemon=True).start()
+    pipe = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # on Windows, a read of standard input can block the loading of a DLL
+    threading.Thread(target=_obey, args=(pipe,), daemon=True).start()
     try:
         return {"fetch": fetch, "mirror": mirror, "tracker": tracker}[job](**json.loads(arguments))  # type: ignore[operator]
     except HarnessError as problem:

@@ -12,6 +12,7 @@ STORES = ("s3", "gs", "az", "file")
 
 _SECRET = r"(?:secret|passw(?:or)?d|credentials?|token|(?:api|access|account|private|sas)[-_]?key(?:_id)?)"
 _SECRET_NAME = re.compile(rf"{_SECRET}$", re.IGNORECASE)
+_OF_A_TOKENIZER = re.compile(r"(pad|[be]os|eot|unk|sep|cls|mask|max|per|first|last|start|stop|end)[-_]?token$", re.I)
 SECRET_VARIABLE = re.compile(rf"(?<!\\)\$\{{oc\.env:(\w*{_SECRET})\}}", re.IGNORECASE)
 
 
@@ -57,9 +58,13 @@ def without_secrets(words: Sequence[str]) -> list[str]:
     kept = []
     for before, word in itertools.pairwise(["", *words]):
         name, equals, value = word.partition("=")
-        if before.startswith("--") and "=" not in before and _SECRET_NAME.search(before) and word[:1] != "-":
+        if before.startswith("--") and "=" not in before and _names_a_secret(before) and word[:1] != "-":
             word = "***"
-        elif equals and _SECRET_NAME.search(name) and "${" not in value:
+        elif equals and _names_a_secret(name) and "${" not in value:
             word = f"{name}=***"
         kept.append(redacted(word))
     return kept
+
+
+def _names_a_secret(option: str) -> bool:
+    return bool(_SECRET_NAME.search(option)) and not _OF_A_TOKENIZER.search(option)
