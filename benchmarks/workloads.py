@@ -120,6 +120,7 @@ def plain_fast(root, device, steps):
     """cifar10_fast's network and optimizer in a bare loop, with one shift for each batch."""
     from harness.config.compose import Composer
     from harness.models.airbench import Airbench
+    from harness.runtime import capabilities
     from harness.training import fine_tuning
     from harness.training.muon import Muon
 
@@ -129,10 +130,12 @@ def plain_fast(root, device, steps):
     model.to(device, memory_format=torch.channels_last)
     options = {key: value for key, value in config.optimizer.items() if key not in ("_kind_", "groups")}
     optimizer = Muon(fine_tuning.groups(model, config.optimizer["groups"], options), **options)
+    precision = capabilities.choose_precision(torch.device(device), "auto")
     for chosen in torch.randperm(len(labels)).split(config.data["batch_size"])[:steps]:
         top, left = torch.randint(5, (2,))
         inputs = padded[chosen, :, top : top + 32, left : left + 32].contiguous(memory_format=torch.channels_last)
-        loss = F.cross_entropy(model(inputs), labels[chosen], label_smoothing=0.2)
+        with capabilities.autocast(torch.device(device), precision):
+            loss = F.cross_entropy(model(inputs), labels[chosen], label_smoothing=0.2)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

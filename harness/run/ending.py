@@ -3,6 +3,7 @@
 import bdb
 import signal
 import sys
+import traceback
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -60,9 +61,17 @@ def ending_of(error: BaseException | None) -> Ending:
         return Ending("crashed", f"{fault}: {text}", 1, fault)
     if isinstance(error, RuntimeError) and "DataLoader worker (pid" in text:
         return Ending("crashed", text, 1)
+    if _sender_is_gone(error):
+        return Ending("crashed", "a DataLoader worker died while it handed a batch over", 1)
     if isinstance(error, RuntimeError) and "gloo/transport" in text:
         return Ending("crashed", "another rank was lost", 1)
     return Ending("failed", f"{type(error).__name__}: {text}".removesuffix(": "), 1)
+
+
+def _sender_is_gone(error: BaseException) -> bool:
+    """A batch's memory is fetched from the worker that made it, which can fail before torch learns of its death."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return isinstance(error, OSError | EOFError) and "multiprocessing.resource_sharer" in modules
 
 
 def cause_of_exit(code: int) -> str:

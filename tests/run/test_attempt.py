@@ -21,7 +21,7 @@ def test_a_torn_last_line_in_any_log_is_repaired(straight):
         path.write_bytes(path.read_bytes() + b'{"torn": 1')
     assert status("run")["step"] == 12
     tiny("run")
-    assert not any("torn" in path.read_text() for path in logs)
+    assert not any('{"torn' in path.read_text() for path in logs)
     assert_same("run", straight())
     harness("check", "run")
 

@@ -241,7 +241,7 @@ def test_an_edited_learning_rate_is_named(capsys):
 
 
 def test_a_nan_in_a_loss_of_another_name_stops_the_run():
-    with pytest.raises(RunError, match=r"At step 3, train/mse is nan. Nothing more is saved"), Run("run") as run:
+    with pytest.raises(RunError, match=r"At step 3, train/mse is nan.\nNothing more is saved"), Run("run") as run:
         run.track(model=nn.Linear(1, 1))
         while run.step < 9:
             run.end_step(mse=math.nan if run.step == 2 else 1.0)
