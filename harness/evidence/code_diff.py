@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterator
 
-from harness.config.settings import Difference, compare_flat
+from harness.config.settings import ABSENT, Difference, compare_flat
 from harness.run.code_record import CodeRecord
 
 MOST_LINES = 40  # of each file's diff
@@ -32,4 +32,5 @@ def shown(diffs: dict[str, list[str]]) -> Iterator[str]:
 
 
 def packages(first: CodeRecord, second: CodeRecord) -> list[Difference]:
-    return compare_flat(first.packages(), second.packages())
+    """Other versions come first. A package that only one has is less likely to matter."""
+    return sorted(compare_flat(first.packages(), second.packages()), key=lambda one: ABSENT in (one.old, one.new))
