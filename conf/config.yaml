@@ -43,9 +43,9 @@ trainer:
 
 checkpoint:
   every_steps: null
-  every_seconds: 120
+  every_seconds: 120    # the longest gap; crashes shorten it
   keep_last: 3
-  keep_every: null      # also keep those whose step is a multiple of this
+  keep_every: null      # also write and keep each multiple of this step
   keep_best: 1          # also keep the best by eval.monitor
 
 eval:
