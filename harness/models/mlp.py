@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 
 def mlp(
@@ -18,6 +19,21 @@ def mlp(
             layers.append(nn.Dropout(dropout))
         inputs = width
     return nn.Sequential(*layers, nn.Linear(inputs, outputs))
+
+
+class Rescale(nn.Module):
+    """Puts outputs of about 1 into the target's units, which the weights would take very long to grow to."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: float, std: float) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean))
+        self.register_buffer("std", torch.tensor(std))
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        return outputs.float() * self.std + self.mean
 
 
 class Gan(nn.Module):

@@ -55,7 +55,8 @@ def model(
     if kind == "gan":
         return mlp.Gan(math.prod(shape), **options)
     if kind == "mlp":
-        return mlp.mlp(math.prod(shape), outputs=outputs, **options)
+        layers = mlp.mlp(math.prod(shape), outputs=outputs, **options)
+        return layers.append(mlp.Rescale(*data.target_scale)) if data.target_scale else layers
     if len(shape) != 3:
         raise InputError(f"model={kind} needs images, and these samples are {list(shape)}. Add data=cifar10.")
     if kind == "torchvision":

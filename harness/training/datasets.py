@@ -88,6 +88,9 @@ def _add_table(splits: Splits, options: groups.Csv, classify: bool | None) -> No
     splits.encoding = features.fit(table, names, options.categorical, rows["train"])
     inputs = features.inputs(table, splits.encoding)
     labels, splits.classes = features.targets(table, options.target, options.target in options.categorical or classify)
+    if not splits.classes:
+        quantities = labels.double().numpy()[rows["train"]]
+        splits.target_scale = [float(quantities.mean()), float(quantities.std()) or 1.0]
     splits.fingerprint["content"] = features.fingerprint(table, splits.encoding, labels)
     source = sources.TensorSource(inputs.to(splits.device), labels.to(splits.device))
     splits.named.update({name: Split(source, chosen) for name, chosen in rows.items()})

@@ -54,6 +54,7 @@ class Description:
     outputs: int | None = None
     classes: list[str] | None = None
     encoding: features.Encoding | None = None  # of a table's columns
+    target_scale: list[float] | None = None  # the mean and standard deviation of a table's quantity
 
 
 @dataclass
@@ -65,6 +66,7 @@ class Splits:
     fingerprint: dict[str, Any] = field(default_factory=dict)
     classes: list[str] | None = None
     encoding: features.Encoding | None = None
+    target_scale: list[float] | None = None
     named: dict[str, Any] = field(default_factory=dict)
     plain_source: sources.SampleSource | None = None  # the training data as validation reads it, if that differs
 
@@ -118,7 +120,7 @@ class Splits:
             outputs = math.prod(target.shape)
         else:
             outputs = len(self.classes or ()) or 1 + max(int(self._labels(one).max()) for one in self.named.values())
-        return Description(list(inputs.shape[1:]), outputs, self.classes, self.encoding)
+        return Description(list(inputs.shape[1:]), outputs, self.classes, self.encoding, self.target_scale)
 
     def _target(self) -> torch.Tensor:
         batch = self.train.first(1)

@@ -191,12 +191,19 @@ def test_a_table_trains_and_predicts_with_its_own_preprocessing():
     lines = [f"{index};{index % 7},5;{'xy'[index % 2]};{index % 7 + 10 * (index % 2)},25" for index in range(60)]
     Path("t.csv").write_text("\n".join(["id;size;kind;price", *lines]))
     recipe = ("train", "data=csv", "data.path=t.csv", "data.target=price", "data.drop=[id]", "model.hidden=[]")
-    harness(*recipe, "optimizer.lr=0.3", "trainer.epochs=150", "run.dir=run", "device=cpu")
+    harness(*recipe, "optimizer.lr=0.05", "trainer.epochs=150", "run.dir=run", "device=cpu")
     Path("new.csv").write_text("kind,size\ny,2.5\n\nx,6.5\n")
     harness("predict", "run", "new.csv", "-o", "out.csv")
     header, *found = csv.reader(io.StringIO(Path("out.csv").read_text()))
     assert header == ["file", "row", "prediction"] and [line[1] for line in found] == ["2", "4"]
     assert [float(line[2]) for line in found] == pytest.approx([12.25, 6.25], abs=0.01)
+
+
+def test_prices_in_the_hundred_thousands_are_learnt_with_the_default_settings():
+    lines = [f"{index % 50},{200_000 + 4_000 * (index % 50)}" for index in range(300)]
+    Path("t.csv").write_text("\n".join(["size,price", *lines]))
+    harness("train", "data=csv", "data.path=t.csv", "data.target=price", "model.hidden=[64]", "run.dir=run")
+    assert rows("run")[-1]["val/loss"] ** 0.5 < 5_000  # their standard deviation is 58,000
 
 
 def test_the_validation_split_is_the_same_for_every_seed_but_an_older_run_keeps_its_own():
