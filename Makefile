@@ -15,7 +15,7 @@ test-slow: .venv/installed .venv-minio .venv-mlflow
 	$(BIN)/python $(PYTEST) -m "slow and not long"
 
 # Those that take minutes each, which CI has no time for
-test-long: .venv/installed
+test-long: .venv/installed .venv-minio .venv-mlflow
 	$(BIN)/python $(PYTEST) -m long
 
 # On the simulated devices, and on each GPU that is present

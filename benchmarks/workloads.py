@@ -42,7 +42,7 @@ def stopwatch(work, device):
             host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
             peak = host if device == "cpu" else torch.accelerator.max_memory_allocated()
             result = {"seconds": (time.time() - seen["began"]) / (last - first), "ended": time.time(), "peak": peak}
-            print("RESULT", json.dumps(result), flush=True)
+            os.write(1, f"RESULT {json.dumps(result)}\n".encode())  # in one piece, beside another rank's
 
     register_optimizer_step_post_hook(hook)
     return hook

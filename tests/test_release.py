@@ -73,7 +73,7 @@ def test_a_run_that_the_release_paused_or_was_killed_in_resumes_to_the_same_end(
     harness("check", "old"), harness("report", "old"), harness("eval", "old")
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp", marks=pytest.mark.long)])
 def test_two_ranks_have_the_releases_bits(strategy, release):
     options = (*OWN_MODEL, "device=cpu", f"strategy={strategy}", "resume=auto")
     python(*torchrun_words(2, *options, "run.dir=old"), **using(release))

@@ -44,8 +44,10 @@ def imported() -> dict[str, Source]:
     found = {}
     for name, module in list(sys.modules.items()):
         fields = vars(module) if type(module) is types.ModuleType else {}
-        if name in _read and _read[name][0] is fields.get("__spec__") and _read[name][1].path == fields.get("__file__"):
-            found[name] = _read[name][1]
+        # Under a second name, as multiprocessing gives the main module, it has the source of its first.
+        known = _read.get(name) or _read.get(fields.get("__name__", ""))
+        if known and known[0] is fields.get("__spec__") and known[1].path == fields.get("__file__"):
+            found[name], _read[name] = known[1], known
         elif isinstance(path := fields.get("__file__"), str) and is_users(path):
             found[name] = Source(path, Path(path).read_bytes())
             _read[name] = fields.get("__spec__"), found[name]

@@ -109,7 +109,9 @@ def test_an_interrupted_cell_saves_and_running_it_again_continues():
         waiting_process()
         manager.interrupt_kernel()
         Path("go").touch()
-        assert client.get_shell_msg(timeout=60)["content"]["ename"] == "KeyboardInterrupt" and kept("run")[-1] == 8
+        while (reply := client.get_shell_msg(timeout=60))["msg_type"] != "execute_reply":
+            pass  # a slow kernel was asked more than once whether it is ready
+        assert reply["content"]["ename"] == "KeyboardInterrupt" and kept("run")[-1] == 8
         wait_until(lambda: client.execute(cell, reply=True, timeout=60)["content"]["status"] == "ok")
     finally:
         client.stop_channels(), manager.shutdown_kernel(now=True)

@@ -162,6 +162,7 @@ def test_frozen_tensors_travel_with_their_checkpoints(minio):
     assert list(Path("second/checkpoints").glob("frozen-*")) and "OK" in harness("check", minio.place).text
 
 
+@pytest.mark.long
 def test_machines_that_vanish_at_random_moments_leave_the_same_bits_and_one_curve(minio):
     done = subprocess.run([sys.executable, ROOT / "benchmarks/vanish.py", "--kills=6"], capture_output=True, text=True)
     assert done.returncode == 0 and "bit-identical: yes" in done.stdout, done.stdout + done.stderr

@@ -117,7 +117,7 @@ def test_torchrun_restarts_with_the_code_and_config_that_it_started_with():
         Path("go").touch()
 
     threading.Thread(target=edit_all, daemon=True).start()
-    python(*torchrun_words(2, *words, agent=["--max-restarts=1"]), FAULTS="wait@7,kill@8", FAULTY_RANK="1")
+    python(*torchrun_words(2, *words, agent=["--max-restarts=1"]), FAULTS="wait@8,kill@9", FAULTY_RANK="1")
     (run,) = Path("runs/tiny").iterdir()
     assert seams(run) == ["exact"]
     assert "and the whole state at step 21" in harness("reproduce", run).text
