@@ -1,9 +1,14 @@
-"""What a mirror costs ResNet-50, against a MinIO on loopback. Needs psutil and Linux."""
+"""What a mirror costs ResNet-50, against a MinIO on loopback. Needs psutil and Linux.
+
+A run with a mirror and one without take turns of a second, so that a machine whose speed drifts wrongs neither.
+"""
 
 import argparse
 import contextlib
+import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -17,42 +22,55 @@ from timing import HARNESS, last_record, wait_until
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import servers
 
-
-def next_step(run):
-    before = last_record(run / "metrics.jsonl").get("step", 0)
-    return wait_until(lambda: (now := last_record(run / "metrics.jsonl").get("step", 0)) > before and now)
+TURNS = 120  # of each run, which so has one save and its upload in the default interval's worth of training
 
 
-def measure(words, run, seconds):
-    """Images a second, and the uploader's share of the cores and its peak MiB."""
-    with contextlib.ExitStack() as stack:
-        command = subprocess.Popen([*words, f"run.dir={run}"], stdout=subprocess.DEVNULL)
-        stack.callback(command.wait), stack.callback(command.kill)
-        wait_until(lambda: next_step(run) >= 8)
-        uploaders = [one for one in psutil.Process(command.pid).children() if "harness.run.uploader" in one.cmdline()]
-        first, began, busy = next_step(run), time.monotonic(), sum(sum(one.cpu_times()[:2]) for one in uploaders)
-        time.sleep(seconds)
-        steps, seconds = next_step(run) - first, time.monotonic() - began
-        busy = sum(sum(one.cpu_times()[:2]) for one in uploaders) - busy
-        peaks = [re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{one.pid}/status").read_text())[1] for one in uploaders]
-    return 32 * steps / seconds, busy / seconds / os.cpu_count(), sum(map(int, peaks)) / 1024
+def step(run):
+    return last_record(run / "metrics.jsonl").get("step", 0)
+
+
+@contextlib.contextmanager
+def frozen(words, run):
+    """A command that has got going, and is stopped with all its processes."""
+    command = subprocess.Popen([*words, f"run.dir={run}"], stdout=subprocess.DEVNULL, start_new_session=True)
+    try:
+        wait_until(lambda: step(run) >= 15)
+        processes = [own := psutil.Process(command.pid), *own.children(recursive=True)]
+        send(processes, signal.SIGSTOP)
+        yield processes
+    finally:
+        send([own := psutil.Process(command.pid), *own.children(recursive=True)], signal.SIGKILL), command.wait()
+
+
+def send(processes, number):
+    for one in processes:
+        one.send_signal(number)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cifar10", type=os.path.abspath, required=True)
-    parser.add_argument("--repeats", type=int, default=1)
     options = parser.parse_args()
     train = [*HARNESS, "train", "experiment=resnet50_cifar10_224", f"data.root={options.cifar10}", "data.size=32"]
-    train += ["data.batch_size=32", "checkpoint.every_steps=null"]
+    train += ["data.batch_size=32", "checkpoint.every_steps=null", f"checkpoint.every_seconds={1.5 * TURNS}"]
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         stack.callback((minio := servers.Minio(folder)).stop), minio.start()
         os.environ.update(minio.environment)
-        for number in range(options.repeats):  # each window holds one save and its upload, at the default interval
-            speed, _, _ = measure(train, Path(folder, f"plain-{number}"), 120)
-            print(f"without a mirror: {speed:.1f} images/s", flush=True)
-            speed, share, peak = measure([*train, f"run.mirror=s3://runs/{number}"], Path(folder, str(number)), 120)
-            print(f"with one: {speed:.1f} images/s; its uploader: {share:.2%} of the cores, {peak:.0f} MiB", flush=True)
+        plain, mirrored = Path(folder, "plain"), Path(folder, "mirrored")
+        commands = {plain: train, mirrored: [*train, "run.mirror=s3://runs/a"]}
+        runs = {run: stack.enter_context(frozen(words, run)) for run, words in commands.items()}
+        (uploader,) = (one for one in runs[mirrored] if "harness.run.uploader" in one.cmdline())
+        first, busy, spent = {run: step(run) for run in runs}, sum(uploader.cpu_times()[:2]), dict.fromkeys(runs, 0)
+        for run in [plain, mirrored, mirrored, plain] * (TURNS // 2):
+            began = time.perf_counter()
+            send(runs[run], signal.SIGCONT), time.sleep(1), send(runs[run], signal.SIGSTOP)
+            spent[run] += time.perf_counter() - began
+        speed = {run: 32 * (step(run) - first[run]) / spent[run] for run in runs}
+        share = (sum(uploader.cpu_times()[:2]) - busy) / spent[mirrored] / os.cpu_count()
+        peak = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{uploader.pid}/status").read_text())[1]) / 1024
+        assert json.loads((mirrored / ".mirror.json").read_text())["step"] > first[mirrored], "nothing was uploaded"
+    print(f"{speed[plain]:.1f} images/s without a mirror, and {speed[mirrored]:.1f} with one")
+    print(f"Its uploader takes {share:.2%} of the cores, and {peak:.0f} MiB")
 
 
 if __name__ == "__main__":

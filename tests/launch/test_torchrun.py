@@ -43,7 +43,9 @@ def torchrun(ranks, *overrides, agent=(), **options):
     return python(*words(ranks, *overrides, agent=agent), **options)
 
 
-@pytest.mark.parametrize(("strategy", "ranks"), [("ddp", 2), ("ddp", 3), ("fsdp", 2), pytest.param("fsdp", 3, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    ("strategy", "ranks"), [("ddp", 2), ("ddp", 3), ("fsdp", 2), pytest.param("fsdp", 3, marks=pytest.mark.long)]
+)
 def test_torchrun_brings_a_killed_rank_back_bit_for_bit(strategy, ranks):
     options = (f"strategy={strategy}", *RECIPE, "checkpoint.keep_best=0", "resume=auto")
     text = torchrun(ranks, *options, "run.dir=straight")
@@ -58,7 +60,9 @@ def test_torchrun_brings_a_killed_rank_back_bit_for_bit(strategy, ranks):
         assert all(len(safetensors.torch.load_file(path)["model/body.0.weight"]) == 6 // ranks for path in shards)
 
 
-@pytest.mark.parametrize("strategies", [pytest.param(("ddp", "fsdp"), marks=pytest.mark.long), ("fsdp", "ddp")], ids=str)
+@pytest.mark.parametrize(
+    "strategies", [pytest.param(("ddp", "fsdp"), marks=pytest.mark.long), ("fsdp", "ddp")], ids=str
+)
 def test_two_ranks_then_one_then_three_see_the_same_batches(strategies, straight):
     options = (*STEADY, "run.dir=run", "resume=auto")
     torchrun(2, f"strategy={strategies[0]}", *options, "trainer.stop_at=4")
