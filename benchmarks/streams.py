@@ -65,7 +65,7 @@ def verdict(peer, make, workers):
     straight = peer(make, workers[:1], None)
     try:
         resumed = peer(make, workers, STOP)
-    except (AssertionError, KeyError, ValueError):
+    except (AssertionError, LookupError, ValueError):
         return "fails"
     if lost := SAMPLES - len(set(map(int, resumed))):
         return f"{lost} samples lost"
