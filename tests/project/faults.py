@@ -7,6 +7,7 @@ import os
 import resource
 import shutil
 import sys
+import threading
 from pathlib import Path
 
 import safetensors.torch
@@ -90,7 +91,8 @@ def interrupt_file_operation(number, how):
                 saving.append(True)
             if ".step-00000015.partial" in text:
                 saving.clear()
-            if saving and next(counter) == int(number):
+            # The loop's own operations would shift the count, by how the two threads happen to interleave.
+            if saving and threading.current_thread().name.startswith("checkpoint") and next(counter) == int(number):
                 Path("interrupted").write_text(name)
                 if name in ("save_file", "write_bytes"):
                     original(*arguments, **options)
