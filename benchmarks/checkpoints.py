@@ -23,7 +23,7 @@ from harness.runtime import capabilities, console, devices, files
 
 from timing import interleaved, seconds, show
 
-STEPS_AFTER = 4
+STEPS_AFTER = 2
 
 
 def trained(model, inputs):
@@ -84,7 +84,7 @@ def saving(device, repeats):
         os.sync()  # or the next contender would pay for what this one left unwritten
         return 1e3 * stall, 1e3 * whole, whole / (usual / STEPS_AFTER)
 
-    results = interleaved({name: lambda start=start: measure(start) for name, start in savers.items()}, 2 * repeats + 1)
+    results = interleaved({name: lambda start=start: measure(start) for name, start in savers.items()}, 6 * repeats + 1)
     titles = ("Loop stall for a ResNet-50 checkpoint, ms", "Its whole cost, ms", "In lost steps of 32 images at 32 px")
     for index, title in enumerate(titles):
         show(

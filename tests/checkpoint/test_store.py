@@ -78,7 +78,7 @@ def test_a_save_can_be_interrupted_at_each_of_its_file_operations(how, straight)
         assert [verify(folder).step for folder in checkpoints(run)] == kept(run) != []
         assert "damaged" not in tiny(run, *options).text
         assert_same(run, straight())
-    assert {"save_file", "write_bytes", "fsync", "replace", "unlink", "rmdir"} <= set(interrupted)
+    assert {"write", "write_bytes", "fsync", "replace", "unlink", "rmdir"} <= set(interrupted)
 
 
 def test_a_run_that_died_before_its_first_checkpoint_starts_from_step_0(straight):

@@ -10,7 +10,6 @@ import sys
 import threading
 from pathlib import Path
 
-import safetensors.torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import mine
@@ -67,19 +66,23 @@ def limit_file_size(size):
 
 
 def full_disk_for(*steps):
-    save = safetensors.torch.save_file
+    from harness.checkpoint import state_file
 
-    def save_file(tensors, path):
+    original = state_file.write
+
+    def write(path, copies):
         if Path(path).parent.name in [f".step-{int(step):08}.partial" for step in steps]:
             Path(path).write_bytes(b"half")
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        save(tensors, path)
+        return original(path, copies)
 
-    safetensors.torch.save_file = save_file
+    state_file.write = write
 
 
 def interrupt_file_operation(number, how):
     """Die, or fail, at the Nth file operation that belongs to the save of step 10 and its pruning."""
+    from harness.checkpoint import state_file
+
     counter, saving = itertools.count(1), []
 
     def wrap(owner, name):
@@ -94,7 +97,7 @@ def interrupt_file_operation(number, how):
             # The loop's own operations would shift the count, by how the two threads happen to interleave.
             if saving and threading.current_thread().name.startswith("checkpoint") and next(counter) == int(number):
                 Path("interrupted").write_text(name)
-                if name in ("save_file", "write_bytes"):
+                if name in ("write", "write_bytes"):
                     original(*arguments, **options)
                     os.truncate(text, 40)
                 if how == "kill":
@@ -108,7 +111,7 @@ def interrupt_file_operation(number, how):
         wrap(os, name)
     wrap(shutil, "copymode")
     wrap(Path, "write_bytes")
-    wrap(safetensors.torch, "save_file")
+    wrap(state_file, "write")
 
 
 def rearm_in_job(fault, number):
