@@ -47,6 +47,7 @@ def test_imbalanced_images():
     assert best["value"] == pytest.approx(f1_score(true, predicted, average="macro"), abs=1e-6)
 
 
+@pytest.mark.long
 def test_lora(monkeypatch):
     train = (*example("lora", "lora"), "trainer.max_steps=8", "checkpoint.keep_last=9")
     harness(*train, "run.dir=straight")
