@@ -33,6 +33,16 @@ def test_a_signal_to_the_whole_job_finishes_the_step_and_saves_it(name, how, str
     assert_same("run", straight())
 
 
+def test_under_nohup_a_run_outlives_its_terminal(straight):
+    nohup = [("signal.signal", signal.SIGHUP, signal.SIG_IGN)]
+    command = Command("train", *TINY, "run.dir=run", plant=nohup, FAULTS="wait@9")
+    waiting_process()
+    os.killpg(command.pid, signal.SIGHUP)
+    Path("go").touch()
+    command.ends(0)
+    assert_same("run", straight())
+
+
 def test_a_signal_to_the_supervisor_alone_reaches_the_attempt():
     command = Command("train", *TINY, "run.dir=run", "trainer.epochs=9999")
     wait_until(lambda: rows("run"))
