@@ -10,7 +10,7 @@ defaults:
 name: cifar10_fast
 precision: auto
 model:
-  widths: [32, 128, 128]
+  widths: [48, 160, 256]
 data:
   batch_size: 500
   crop: 2
@@ -20,14 +20,14 @@ data:
 task:
   label_smoothing: 0.2
 optimizer:
-  lr: 0.12
+  lr: 0.11
   momentum: 0.6
   iterations: 3
   renormalize: true
   groups:
     biases: {match: ["*.bias"], lr: 26, momentum: 0.85, weight_decay: 2.5e-4}
-    head: {match: [head], lr: 170, momentum: 0.85, weight_decay: 4e-5, orthogonalize: false}
+    head: {match: [head], lr: 335, momentum: 0.85, weight_decay: 2e-5, orthogonalize: false}
 trainer:
-  epochs: 8
+  epochs: 10
 eval:
   every_steps: 10000   # six views of the test images cost almost half an epoch
