@@ -37,6 +37,7 @@ def test_a_run_is_fused_where_that_works_and_resumes_bit_for_bit(profile, precis
     on(profile, "straight", *recipe, plant=[COUNTING])
     before, after = counts()[-2:]
     assert (after.get(f"_fused_{optimizer}_", 0) - before.get(f"_fused_{optimizer}_", 0)) == fused
+    assert (f"_fused_{optimizer}_" in after) == (profile != "arc_a")  # without fp64, it is not even tried
     assert ("queued copies" in after) == (profile != "old_mps")
     on(profile, "run", *recipe, FAULTS="kill@9")
     assert_same("run", "straight")
