@@ -7,7 +7,7 @@ import sys
 import venv
 from pathlib import Path
 
-from harness.runtime import builds
+from harness.runtime.hardware import builds
 
 PROJECT = Path(__file__).resolve().parent
 # Importing torch takes seconds, and fails where its libraries are missing.

@@ -17,9 +17,10 @@ from harness import Run
 from harness.config.schema import CheckpointConfig, LogConfig
 from harness.launch import process
 from harness.models.resnet import resnet50
-from harness.run.folder import RunFolder
+from harness.record.folder import RunFolder
 from harness.run.options import RunOptions
-from harness.runtime import capabilities, console, devices, files
+from harness.runtime import console, files
+from harness.runtime.hardware import capabilities, devices
 
 from timing import interleaved, seconds, show
 

@@ -6,7 +6,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from harness.models.resnet import resnet50
-from harness.runtime import capabilities, devices
+from harness.runtime.hardware import capabilities, devices
 
 from timing import seconds
 

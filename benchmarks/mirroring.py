@@ -59,7 +59,7 @@ def main():
         plain, mirrored = Path(folder, "plain"), Path(folder, "mirrored")
         commands = {plain: train, mirrored: [*train, "run.mirror=s3://runs/a"]}
         runs = {run: stack.enter_context(frozen(words, run)) for run, words in commands.items()}
-        (uploader,) = (one for one in runs[mirrored] if "harness.run.uploader" in one.cmdline())
+        (uploader,) = (one for one in runs[mirrored] if "harness.remote.worker" in one.cmdline())
         first, busy, spent = {run: step(run) for run in runs}, sum(uploader.cpu_times()[:2]), dict.fromkeys(runs, 0)
         for run in [plain, mirrored, mirrored, plain] * (TURNS // 2):
             began = time.perf_counter()

@@ -20,8 +20,8 @@ from harness.config.compose import Composer
 from harness.data.order import Batching
 from harness.launch import process, single
 from harness.metrics import rows
+from harness.record.folder import RunFolder
 from harness.run import run as run_module
-from harness.run.folder import RunFolder
 from harness.runtime import console
 from harness.runtime.seeding import Seeder
 from harness.training.trainer import Trainer

@@ -110,7 +110,7 @@ def tuned(root, device, steps, precision, ipex_hook=None):
 
 
 def images(root):
-    from harness.data import cifar10
+    from harness.data.builtin import cifar10
 
     train = cifar10.load(Path(root), "").train
     return torch.from_numpy(train.pixels), torch.from_numpy(train.labels)
@@ -120,7 +120,7 @@ def plain_fast(root, device, steps):
     """cifar10_fast's network and optimizer in a bare loop, with one shift for each batch."""
     from harness.config.compose import Composer
     from harness.models.airbench import Airbench
-    from harness.runtime import capabilities
+    from harness.runtime.hardware import capabilities
     from harness.training import fine_tuning
     from harness.training.muon import Muon
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from torch.utils import backend_registration
 
-from harness.runtime import builds
+from harness.runtime.hardware import builds
 
 from support import with_gpus
 

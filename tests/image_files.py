@@ -9,7 +9,7 @@ import tarfile
 import numpy as np
 from PIL import Image
 
-from harness.data import cifar10
+from harness.data.builtin import cifar10
 
 PIXELS = np.random.RandomState(0).randint(256, size=(60, 32, 32, 3)).astype(np.uint8)
 LABELS = np.concatenate([np.repeat(np.arange(10), 5), np.arange(10)])

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from harness.data import cifar10
+from harness.data.builtin import cifar10
 
 TRAINING = {"bird": 400, "cat": 120, "deer": 40, "frog": 16}
 

@@ -9,8 +9,9 @@ from torch import nn
 
 from harness.checkpoint import tree
 from harness.checkpoint.reader import CheckpointReader
-from harness.runtime import devices, torch_private
+from harness.runtime import torch_private
 from harness.runtime.errors import InputError
+from harness.runtime.hardware import devices
 
 
 def plain(key: str) -> str:

@@ -13,7 +13,7 @@ import torch
 
 from harness.checkpoint import frozen, shards, tree
 from harness.checkpoint.manifest import Manifest
-from harness.runtime import devices
+from harness.runtime.hardware import devices
 
 EVAL_WEIGHTS = "_eval_weights"
 

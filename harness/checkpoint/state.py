@@ -14,8 +14,9 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from harness.checkpoint import manifest, modules, optimizers, shards, store, tree
 from harness.checkpoint.reader import CheckpointReader
-from harness.runtime import console, devices, torch_private
+from harness.runtime import console, torch_private
 from harness.runtime.errors import InputError
+from harness.runtime.hardware import devices
 
 # In the order of restoring: an optimizer follows its parameters, and a scheduler its optimizer.
 _KINDS: dict[str, Any] = {

@@ -14,8 +14,9 @@ from harness.checkpoint import frozen, manifest, reader, shards, state_file, sto
 from harness.checkpoint.host_copy import HostCopy
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.state import State
-from harness.runtime import capabilities, console, devices
+from harness.runtime import console
 from harness.runtime.errors import Displaced, NonFinite, RunError
+from harness.runtime.hardware import capabilities, devices
 from harness.runtime.ranks import Ranks
 
 FAILURES = (OSError, RunError, safetensors.SafetensorError)

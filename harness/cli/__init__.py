@@ -9,9 +9,9 @@ import signal
 import sys
 from collections.abc import Iterator, Sequence
 
-from harness import __version__
 from harness.runtime import clock, console  # noqa: F401  (it notes when the command began)
 from harness.runtime.errors import HarnessError, InputError
+from harness.runtime.version import __version__
 
 COMMANDS = {
     "train": "start or continue a run, or with -m a sweep",

@@ -9,9 +9,10 @@ from harness.config import schema
 from harness.config.settings import compare_flat, differences
 from harness.evidence import check, code_diff, tables
 from harness.evidence.compare import Comparison, Trace, compare
-from harness.run import code_record, named
-from harness.run.folder import RunFolder
-from harness.run.mirrored import Wanted
+from harness.record import code_record
+from harness.record.folder import RunFolder
+from harness.remote import locate
+from harness.remote.mirrored import Wanted
 from harness.runtime import console
 from harness.runtime.errors import InputError
 
@@ -24,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    folder = named.run(arguments.run, Wanted(logs=True, checkpoints="all"))
-    other = named.run(arguments.against, Wanted(logs=True)) if arguments.against else None
+    folder = locate.run(arguments.run, Wanted(logs=True, checkpoints="all"))
+    other = locate.run(arguments.against, Wanted(logs=True)) if arguments.against else None
     found, more = check.check(folder), {}
     if not arguments.json:
         _show(folder, found)

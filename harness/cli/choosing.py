@@ -23,7 +23,7 @@ def chosen(arguments: argparse.Namespace) -> Iterator["CheckpointReader | None"]
     if arguments.best and arguments.step is not None:
         raise InputError("--best and --step each choose a checkpoint. Drop one.")
     with heavy_imports():
-        from harness.run import choose
+        from harness.training.saved import choose
 
     if arguments.step is None:
         yield choose.checkpoint_at(arguments.path, arguments.best)

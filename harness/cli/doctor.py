@@ -9,10 +9,10 @@ import dataclasses
 import importlib.metadata
 import platform
 
-from harness import __version__
 from harness.cli import heavy_imports, printing
 from harness.runtime import console
 from harness.runtime.errors import InputError
+from harness.runtime.version import __version__
 
 _PACKAGES = ("torch", "torchvision", "hydra-core", "tensorboard", "safetensors")
 _PLUGINS = ("hydra-joblib-launcher", "hydra-optuna-sweeper", "hydra-submitit-launcher")

@@ -11,8 +11,9 @@ from pathlib import Path
 from harness.cli import choosing, configuring, heavy_imports, printing
 from harness.config.settings import is_own_loop
 from harness.launch.saved_runs import trainer_settings
-from harness.run import code_record, named, recipe
-from harness.run.mirrored import Wanted
+from harness.record import code_record, recipe
+from harness.remote import locate
+from harness.remote.mirrored import Wanted
 from harness.runtime import console
 from harness.runtime.errors import InputError
 
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    path, owner = Path(arguments.path).expanduser(), named.run_around(arguments.path, Wanted(code=True))
+    path, owner = Path(arguments.path).expanduser(), locate.run_around(arguments.path, Wanted(code=True))
     base = trainer_settings(owner) if owner and not is_own_loop(recipe.settings_of(owner)) else None
     config = configuring.composer(arguments, base).config(arguments.overrides)
     typed = configuring.typed_keys(arguments.overrides)
@@ -34,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     if base and config.data["val_fraction"] and typed & {"seed", "data.val_fraction"}:
         console.warn("This holds out other samples than the run did, so it has trained on some of them.")
     with heavy_imports():
-        from harness.training import eval_checkpoint
+        from harness.training.saved import eval_checkpoint
 
     with console.showing(logging.WARNING if arguments.json else logging.INFO), choosing.chosen(arguments) as found:
         code_record.use(owner if config.code == "recorded" else None)

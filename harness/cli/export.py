@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
     if output.parent.name.startswith("step-") and (output.parent / manifest.NAME).exists():
         raise InputError(f"{output} is inside a checkpoint, which must stay as it is. Export elsewhere.")
     with heavy_imports():
-        from harness.checkpoint import export
+        from harness.checkpoint.foreign import export
 
     with choosing.chosen(arguments) as found:
         if found is None:

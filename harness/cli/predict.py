@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     if output and output.resolve() in [path.resolve() for path in paths]:
         raise InputError(f"{output} is an input, which would be lost. Choose another output.")
     with heavy_imports():
-        from harness.training import inference
+        from harness.training.saved import inference
 
     with contextlib.nullcontext() if output else console.showing(logging.WARNING):
         trained = inference.trained(arguments.run, arguments.best, arguments.ema, arguments.device)

@@ -8,7 +8,7 @@ from typing import Any
 
 from harness.evidence import tables
 from harness.evidence.tables import Table
-from harness.run.status import Status
+from harness.record.status import Status
 from harness.runtime import console
 
 _COLOURS = {"finished": 32, "exact": 32, "running": 36, "restored": 36, "stopped": 33, "close": 33}

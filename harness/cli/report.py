@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from harness.run import named
-from harness.run.mirrored import Wanted
+from harness.remote import locate
+from harness.remote.mirrored import Wanted
 from harness.runtime import console
 from harness.runtime.errors import InputError
 
@@ -18,7 +18,7 @@ def run(arguments: argparse.Namespace) -> int:
     output = Path(arguments.output).expanduser()
     if output.suffix.lower() not in (".html", ".png") or output.is_dir():
         raise InputError(f"Cannot write a report to {output}. Name a file that ends in .html or .png.")
-    found = [run for path in arguments.paths for run in named.runs(path, Wanted(logs=True))]
+    found = [run for path in arguments.paths for run in locate.runs(path, Wanted(logs=True))]
     folders = list({run.path.resolve(): run for run in found}.values())
     from harness.evidence import report
 

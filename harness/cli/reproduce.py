@@ -13,8 +13,8 @@ from harness.config import schema
 from harness.config.compose import Composer
 from harness.config.settings import class_of
 from harness.launch.saved_runs import trainer_settings
-from harness.run import named
-from harness.run.mirrored import Wanted
+from harness.remote import locate
+from harness.remote.mirrored import Wanted
 from harness.runtime import console
 from harness.runtime.errors import InputError
 
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.steps is not None and arguments.steps < 1:
         raise InputError("--steps counts from 1.")
-    folder, config = named.run(arguments.run, Wanted(logs=True)), None
+    folder, config = locate.run(arguments.run, Wanted(logs=True)), None
     if typed := configuring.typed_keys(arguments.overrides):
         if others := [key for key in typed if not key.startswith("data.") or class_of(key) != schema.OPERATIONS]:
             raise InputError(f"reproduce takes {console.some(others)} from the record. Give only where the data is.")

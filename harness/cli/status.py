@@ -6,9 +6,10 @@ from typing import Any
 
 from harness.cli import printing
 from harness.config.settings import is_own_loop
-from harness.evidence import tables
-from harness.run import named, seeds, status
-from harness.run.folder import RunFolder, runs_under
+from harness.evidence import seed_statistics, tables
+from harness.record import status
+from harness.record.folder import RunFolder, runs_under
+from harness.remote import locate
 from harness.runtime import console, urls
 from harness.runtime.errors import InputError
 
@@ -23,13 +24,13 @@ def run(arguments: argparse.Namespace) -> int:
     path, is_url = Path(name).expanduser(), urls.is_url(name)
     if arguments.path and not (is_url or path.is_dir()):
         raise InputError(f"There is no folder {path}. Give a run, or a folder of runs.")
-    folders = named.runs(name) if is_url else runs_under(path)
+    folders = locate.runs(name) if is_url else runs_under(path)
     statuses = [status.of(one) for one in folders]
     if folders and (folders[0].url == name.rstrip("/") or folders[0].path == path):
         printing.as_json(statuses[0]) if arguments.json else _show(folders[0], statuses[0])
         return 0
     if arguments.json:
-        groups = {run: group for group in seeds.groups(statuses) for run in group.runs}
+        groups = {run: group for group in seed_statistics.groups(statuses) for run in group.runs}
         for one in statuses:
             group = groups.get(one["dir"])
             one["seeds"] = group and {

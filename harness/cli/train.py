@@ -24,8 +24,8 @@ from harness.config.settings import override
 from harness.config.validate import interpolated, resolve, validate
 from harness.evidence import tables
 from harness.launch import saved_runs
-from harness.run import status
-from harness.run.folder import RunFolder
+from harness.record import status
+from harness.record.folder import RunFolder
 from harness.runtime import console, signals
 from harness.runtime.errors import InputError
 

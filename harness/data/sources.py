@@ -9,8 +9,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from harness.data.order import Order
-from harness.runtime import capabilities, devices, seeding, signals, torch_private
+from harness.runtime import seeding, signals, torch_private
 from harness.runtime.errors import HarnessError, InputError
+from harness.runtime.hardware import capabilities, devices
 
 
 class SampleSource(Protocol):

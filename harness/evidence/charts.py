@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from harness.evidence.curves import Curves, Series
 from harness.metrics import keys
-from harness.run.status import Status, rank
+from harness.record.status import Status, rank
 from harness.runtime import console
 
 POINTS, GREY_POINTS = 1200, 100

@@ -11,9 +11,10 @@ from harness.checkpoint.manifest import Damaged, Manifest
 from harness.evidence import curves
 from harness.evidence.curves import Curves, Series
 from harness.metrics import epochs, keys, rows
-from harness.run import code_record, history, recipe, seam
-from harness.run.folder import RunFolder
-from harness.run.history import AttemptRecord
+from harness.record import code_record, history, recipe
+from harness.record.folder import RunFolder
+from harness.record.history import AttemptRecord
+from harness.run import seam
 from harness.runtime import console
 from harness.runtime.errors import InputError
 

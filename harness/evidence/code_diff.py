@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterator
 
 from harness.config.settings import ABSENT, Difference, compare_flat
-from harness.run.code_record import CodeRecord
+from harness.record.code_record import CodeRecord
 
 MOST_LINES = 40  # of each file's diff
 

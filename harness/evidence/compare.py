@@ -7,7 +7,7 @@ from pathlib import Path
 from harness.checkpoint import store
 from harness.checkpoint.manifest import LeafDigests, differing_leaves
 from harness.metrics import keys, rows
-from harness.run.folder import RunFolder
+from harness.record.folder import RunFolder
 from harness.runtime import console
 
 

@@ -14,12 +14,12 @@ from harness.data.sources import DatasetSource
 from harness.evidence.compare import Comparison, Trace, compare
 from harness.launch import scratch
 from harness.metrics import keys
-from harness.run import witness
-from harness.run.control import Orders
-from harness.run.folder import RunFolder
-from harness.run.witness import Witness
+from harness.record.folder import RunFolder
 from harness.runtime import console
 from harness.runtime.errors import InputError
+from harness.script import witness
+from harness.script.control import Orders
+from harness.script.witness import Witness
 from harness.training.trainer import Trainer
 
 STEPS = 40

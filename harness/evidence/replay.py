@@ -10,12 +10,13 @@ from harness.config.validate import validate
 from harness.evidence.compare import Comparison, Trace, compare
 from harness.launch import retrain, scratch
 from harness.launch.saved_runs import trainer_settings
-from harness.run import provenance, recipe
-from harness.run.control import Orders
-from harness.run.folder import RunFolder
-from harness.run.history import AttemptRecord
+from harness.record import recipe
+from harness.record.folder import RunFolder
+from harness.record.history import AttemptRecord
+from harness.run import provenance
 from harness.runtime import console, urls
 from harness.runtime.errors import InputError
+from harness.script.control import Orders
 
 
 @dataclass(frozen=True)

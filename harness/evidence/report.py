@@ -11,8 +11,8 @@ from markupsafe import Markup
 
 from harness.evidence import charts, curves, tables
 from harness.evidence.charts import Drawn
-from harness.run import status
-from harness.run.folder import RunFolder
+from harness.record import status
+from harness.record.folder import RunFolder
 from harness.runtime import console, files
 
 _BADGES = {"state": ("running", "finished", "stopped", "failed", "crashed"), "seam": tuple(charts.VERDICTS)}

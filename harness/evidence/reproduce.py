@@ -12,9 +12,10 @@ from harness.config.settings import compare_flat, is_own_loop
 from harness.evidence import code_diff, curves
 from harness.evidence.compare import Comparison, Trace, compare
 from harness.launch.retrain import Retraining
-from harness.run import code_record, provenance, recipe
-from harness.run.folder import RunFolder
-from harness.run.history import AttemptRecord
+from harness.record import code_record, recipe
+from harness.record.folder import RunFolder
+from harness.record.history import AttemptRecord
+from harness.run import provenance
 from harness.runtime import console
 from harness.runtime.errors import InputError
 

@@ -16,11 +16,11 @@ from harness.config.settings import override
 from harness.evidence import throughput
 from harness.evidence.compare import Trace, compare
 from harness.launch import process, scratch, single
-from harness.run import witness
-from harness.run.folder import RunFolder
-from harness.runtime import capabilities, devices
+from harness.record.folder import RunFolder
 from harness.runtime.errors import RunError
+from harness.runtime.hardware import capabilities, devices
 from harness.runtime.heartbeat import Heartbeat
+from harness.script import witness
 from harness.training.trainer import Trainer
 
 MODELS = {

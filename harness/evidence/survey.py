@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from harness.runtime import devices, ipex
+from harness.runtime.hardware import devices, ipex
 
 
 def lines() -> Iterator[str]:

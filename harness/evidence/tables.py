@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from harness.config import schema
 from harness.config.settings import ABSENT, Settings, class_of, flatten, show, with_defaults
-from harness.run import seeds
-from harness.run.status import Status
+from harness.evidence import seed_statistics
+from harness.record.status import Status
 from harness.runtime import console
 
 Table = list[list[str]]  # the first row is the heading
@@ -45,7 +45,7 @@ def runs(statuses: Sequence[Status], names: Sequence[str]) -> Table:
 
 
 def over_seeds(statuses: Sequence[Status]) -> Table | None:
-    if not (groups := seeds.groups(statuses)):
+    if not (groups := seed_statistics.groups(statuses)):
         return None
     varied = [
         key

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from harness.config.compose import Composer
 from harness.config.settings import override
 from harness.launch import process, scratch, single
-from harness.runtime import capabilities, devices
 from harness.runtime.errors import RunError
+from harness.runtime.hardware import capabilities, devices
 from harness.runtime.heartbeat import Heartbeat
 from harness.training.trainer import Trainer
 

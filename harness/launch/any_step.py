@@ -9,9 +9,10 @@ from pathlib import Path
 from harness.checkpoint import manifest, store
 from harness.launch import retrain
 from harness.metrics import keys, rows
-from harness.run import named, provenance
-from harness.run.folder import RunFolder
-from harness.run.mirrored import Wanted
+from harness.record.folder import RunFolder
+from harness.remote import locate
+from harness.remote.mirrored import Wanted
+from harness.run import provenance
 from harness.runtime import console
 from harness.runtime.errors import InputError, RunError
 
@@ -25,7 +26,7 @@ def checkpoint(name: str, step: int) -> Iterator[Path]:
 
 def put(name: str, step: int, target: RunFolder) -> None:
     """Make `target` a folder that has the run's checkpoint of that step."""
-    folder = named.run(name, Wanted(logs=True, checkpoints="newest", up_to=step))
+    folder = locate.run(name, Wanted(logs=True, checkpoints="newest", up_to=step))
     first = next((one.start_step for one in folder.history()), 0)
     last = max([first, *(one.end for one in retrain.stretches(folder))])
     if not folder.history() or not first <= step <= last:

@@ -24,8 +24,8 @@ from harness.config.settings import (
     with_defaults,
 )
 from harness.launch.saved_runs import named_run
-from harness.run import recipe
-from harness.run.folder import RunFolder, open_run, runs_under
+from harness.record import recipe
+from harness.record.folder import RunFolder, open_run, runs_under
 from harness.runtime import console
 from harness.runtime.errors import InputError
 

@@ -10,8 +10,9 @@ from harness.config.schema import Config
 from harness.config.settings import is_own_loop, settings_of, with_defaults
 from harness.launch import find
 from harness.launch.saved_runs import named_run
-from harness.run import mirrored, recipe
-from harness.run.folder import RunFolder, runs_under
+from harness.record import mirror_progress, recipe
+from harness.record.folder import RunFolder, runs_under
+from harness.remote import mirrored
 from harness.runtime import urls
 from harness.runtime.errors import InputError, Unreachable
 
@@ -62,7 +63,7 @@ def _of_job(config: Config) -> tuple[str, RunFolder | None]:
 
 def _saved_mirror(config: Config, folder: RunFolder) -> str | None:
     """The one that the folder has been sent to, if it is at or under the URL."""
-    url = (mirrored.progress(folder) or {}).get("url", "") if folder.is_run() else ""
+    url = (mirror_progress.read(folder) or {}).get("url", "") if folder.is_run() else ""
     return url if f"{url}/".startswith(f"{config.run.mirror}/") else None
 
 

@@ -18,10 +18,11 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, TypeVar
 
+from harness.record.ending import Ending, cause_of_exit, ending_of, stopped_by
 from harness.run import provenance
-from harness.run.ending import Ending, cause_of_exit, ending_of, stopped_by
-from harness.runtime import clock, console, devices, signals, torch_private, user_code
+from harness.runtime import clock, console, signals, torch_private, user_code
 from harness.runtime.errors import HarnessError, RunError, Superseded
+from harness.runtime.hardware import devices
 from harness.runtime.heartbeat import Heartbeat, Watchdog
 
 if sys.platform == "win32":

@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from harness.config.schema import Config
 from harness.launch import process
-from harness.run.folder import RunFolder
+from harness.record.folder import RunFolder
 from harness.runtime import console
-from harness.runtime.faults import Fault
+from harness.runtime.hardware.faults import Fault
 from harness.runtime.heartbeat import Heartbeat
 from harness.training import trial
 

@@ -4,9 +4,9 @@ import time
 from collections.abc import Callable
 
 from harness.checkpoint import store
-from harness.run import history
-from harness.run.ending import Ending
-from harness.run.folder import RunFolder
+from harness.record import history
+from harness.record.ending import Ending
+from harness.record.folder import RunFolder
 from harness.runtime import console
 from harness.runtime.heartbeat import Heartbeat
 

@@ -22,12 +22,13 @@ from harness.config.validate import validate
 from harness.launch import process, scratch
 from harness.launch.saved_runs import trainer_settings
 from harness.metrics import rows
-from harness.run import code_record, recipe
-from harness.run.control import Orders
-from harness.run.folder import RunFolder
-from harness.run.history import AttemptRecord
-from harness.runtime import console, devices, urls
+from harness.record import code_record, recipe
+from harness.record.folder import RunFolder
+from harness.record.history import AttemptRecord
+from harness.runtime import console, urls
 from harness.runtime.errors import InputError, RunError
+from harness.runtime.hardware import devices
+from harness.script.control import Orders
 
 _OF_TRAINER = ("threads", "micro_batches", "channels_last", "compile", "deterministic")
 _OF_TORCHRUN = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID")

@@ -6,8 +6,9 @@ from typing import Any
 
 from harness.config.settings import Settings, is_own_loop, with_defaults
 from harness.config.validate import validate
-from harness.run import named, recipe
-from harness.run.folder import RunFolder
+from harness.record import recipe
+from harness.record.folder import RunFolder
+from harness.remote import locate
 from harness.runtime.errors import InputError
 
 
@@ -33,10 +34,10 @@ def trainer_settings(folder: RunFolder) -> Settings:
 def base_for(typed: Mapping[str, Any]) -> Settings | None:
     """The settings of the run that `resume=` or `fork=` names, if either does."""
     if path := named_run(typed.get("resume")):
-        settings = trainer_settings(folder := named.run(path))
+        settings = trainer_settings(folder := locate.run(path))
         settings["run"].update(dir=None, mirror=folder.url or settings["run"]["mirror"])
         return settings
-    parent = named.run_around(str(typed["fork"])) if typed.get("fork") else None
+    parent = locate.run_around(str(typed["fork"])) if typed.get("fork") else None
     if parent and not is_own_loop(recipe.settings_of(parent)):
         settings = trainer_settings(parent)
         settings.update(fork_step=None, init_from=None, init_skip=[])

@@ -11,11 +11,11 @@ from harness.config.settings import settings_of
 from harness.launch import single
 from harness.launch.scripts import ScriptSupervisor
 from harness.launch.supervisor import Supervisor
-from harness.run.control import Orders
-from harness.run.ending import Ending
-from harness.run.folder import RunFolder
+from harness.record.ending import Ending
+from harness.record.folder import RunFolder
 from harness.runtime import console, signals
 from harness.runtime.errors import InputError, RunError
+from harness.script.control import Orders
 from harness.training.trainer import Trainer
 
 

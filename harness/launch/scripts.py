@@ -10,13 +10,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from harness.launch import restarts
-from harness.run import code_record, control, history
-from harness.run.control import Control, Orders
-from harness.run.ending import FINISHED, Ending, cause_of_exit, stopped_by
-from harness.run.folder import RunFolder
+from harness.record import code_record, history
+from harness.record.ending import FINISHED, Ending, cause_of_exit, stopped_by
+from harness.record.folder import RunFolder
 from harness.runtime import console, signals
 from harness.runtime.errors import InputError
 from harness.runtime.heartbeat import Watchdog
+from harness.script import control
+from harness.script.control import Control, Orders
 
 POLL_SECONDS = 0.1
 EXIT_SECONDS = 10.0  # a process that has lost its device may never finish exiting
@@ -97,7 +98,7 @@ class ScriptSupervisor:
             **os.environ,
             control.VARIABLE: f"{self._control.path}{os.pathsep}{number}",
         }
-        recorded = ["-m", "harness.run.recorded_script"] if self._is_edited() else []
+        recorded = ["-m", "harness.script.recorded_script"] if self._is_edited() else []
         environment.update({code_record.VARIABLE: str(self._code)} if recorded else {})
         with tempfile.TemporaryFile() as output:
             kept = output if self._orders else None

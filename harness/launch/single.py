@@ -15,14 +15,16 @@ from harness.config.settings import differences, settings_of, with_defaults
 from harness.config.validate import validate
 from harness.launch import find, find_mirrored, process, remedies, supervisor
 from harness.launch.saved_runs import named_run
-from harness.run import recipe, uploaders
-from harness.run.ending import FINISHED, Ending
-from harness.run.folder import RunFolder
+from harness.record import recipe
+from harness.record.ending import FINISHED, Ending
+from harness.record.folder import RunFolder
+from harness.remote import uploads
 from harness.runtime import console, urls
 from harness.runtime.errors import InputError
 from harness.runtime.heartbeat import Heartbeat
 from harness.runtime.ranks import Ranks
-from harness.training import fork_optimizer, trainer
+from harness.training import trainer
+from harness.training.saved import fork_optimizer
 
 _REMEMBERED = (
     "run.data_version",
@@ -82,7 +84,7 @@ def claimed(folder: RunFolder, config: Config, heartbeat: Heartbeat) -> Iterator
     with folder.locked():
         if folder.is_run() and not existed:
             raise InputError(f"Another process has just started a run in {folder}. Run the command again.")
-        with uploaders.running(folder, config.run.mirror, config.log, config.checkpoint, heartbeat):
+        with uploads.running(folder, config.run.mirror, config.log, config.checkpoint, heartbeat):
             if not folder.is_run():
                 try:
                     folder.create(settings_of(config))

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from harness.checkpoint import store
 from harness.config.schema import Config
 from harness.launch import process, remedies, restarts, warm_start
-from harness.run import code_record, history
-from harness.run.ending import Ending, stopped_by
-from harness.run.folder import RunFolder
+from harness.record import code_record, history
+from harness.record.ending import Ending, stopped_by
+from harness.record.folder import RunFolder
 from harness.runtime import console, signals
 from harness.runtime.heartbeat import Heartbeat
 from harness.training import trial

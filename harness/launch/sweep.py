@@ -22,9 +22,9 @@ from harness.config.settings import flatten, override
 from harness.config.validate import resolve, validate
 from harness.launch import saved_runs, single
 from harness.launch.supervisor import Supervisor
-from harness.run import status
-from harness.run.ending import Ending, ending_of
-from harness.run.folder import RunFolder
+from harness.record import status
+from harness.record.ending import Ending, ending_of
+from harness.record.folder import RunFolder
 from harness.runtime import console, files, signals
 from harness.runtime.errors import HarnessError, InputError
 

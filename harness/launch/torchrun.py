@@ -16,9 +16,10 @@ from harness.config.schema import Config
 from harness.config.validate import validate
 from harness.launch import process, single
 from harness.launch.saved_runs import named_run, trainer_settings
-from harness.run import code_record, provenance
-from harness.run.ending import FINISHED, Ending, ending_of
-from harness.run.folder import RunFolder, runs_under
+from harness.record import code_record
+from harness.record.ending import FINISHED, Ending, ending_of
+from harness.record.folder import RunFolder, runs_under
+from harness.run import provenance
 from harness.runtime import console, signals
 from harness.runtime import ranks as ranks_module
 from harness.runtime.errors import HarnessError, InputError

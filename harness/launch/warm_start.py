@@ -4,9 +4,9 @@ import contextlib
 import importlib
 
 from harness.config.schema import Config
-from harness.runtime import devices
+from harness.runtime.hardware import devices
 from harness.runtime.heartbeat import Heartbeat
-from harness.training import datasets
+from harness.training.inputs import datasets
 
 
 def load(config: Config, heartbeat: Heartbeat) -> None:

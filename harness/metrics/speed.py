@@ -2,7 +2,7 @@
 
 import torch
 
-from harness.runtime import devices
+from harness.runtime.hardware import devices
 
 EVERY_SECONDS = 1.0
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from harness import __version__
 from harness.checkpoint import frozen
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.notes import Notes
@@ -23,13 +22,16 @@ from harness.metrics.epochs import Epochs
 from harness.metrics.log import MetricsLog
 from harness.metrics.progress import Progress
 from harness.metrics.rows import Row
-from harness.run import code_record, dashboard, history, provenance, recipe, seam
-from harness.run.ending import Ending
-from harness.run.folder import RunFolder
-from harness.run.history import AttemptRecord
+from harness.record import code_record, history, recipe
+from harness.record.ending import Ending
+from harness.record.folder import RunFolder
+from harness.record.history import AttemptRecord
+from harness.run import dashboard, provenance, seam
 from harness.run.options import RunOptions
-from harness.runtime import console, devices
+from harness.runtime import console
 from harness.runtime.errors import RunError
+from harness.runtime.hardware import devices
+from harness.runtime.version import __version__
 
 RECENT_ATTEMPTS = 10  # from which the rate of crashes is taken
 

@@ -6,8 +6,8 @@ import time
 from harness.config import schema, yaml_files
 from harness.config.settings import Settings, class_of, flatten, show
 from harness.metrics import rows, tensorboard
-from harness.run import history
-from harness.run.folder import RunFolder
+from harness.record import history
+from harness.record.folder import RunFolder
 from harness.runtime import console
 
 

@@ -9,8 +9,8 @@ import torch
 
 from harness.config.schema import CheckpointConfig, LogConfig
 from harness.config.settings import Settings
-from harness.run.ending import Ending
-from harness.run.folder import RunFolder
+from harness.record.ending import Ending
+from harness.record.folder import RunFolder
 from harness.runtime.heartbeat import Heartbeat
 from harness.runtime.ranks import Ranks
 

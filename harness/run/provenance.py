@@ -14,7 +14,8 @@ import torch
 import xxhash
 
 from harness.config.settings import compare_flat
-from harness.runtime import clock, devices, signals, urls, user_code
+from harness.runtime import clock, signals, urls, user_code
+from harness.runtime.hardware import devices
 from harness.runtime.user_code import Source
 
 _STARTED_IN = os.getcwd()

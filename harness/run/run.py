@@ -14,17 +14,19 @@ from harness.data.batches import Cursor
 from harness.data.order import Position
 from harness.metrics import keys
 from harness.metrics.best import BestTracker
-from harness.run import loop_state, recipe, script
+from harness.record import recipe
+from harness.record.ending import Paused, ending_of
+from harness.run import loop_state, script
 from harness.run.attempt import Attempt
-from harness.run.ending import Paused, ending_of
 from harness.run.epochs import EpochLoop
 from harness.run.nan_probe import NanProbe
 from harness.run.options import RunOptions
 from harness.run.saving import Saving
 from harness.run.script_batches import Batches
 from harness.run.script_loop import ScriptLoop
-from harness.runtime import console, devices, signals
+from harness.runtime import console, signals
 from harness.runtime.errors import InputError, RunError
+from harness.runtime.hardware import devices
 from harness.runtime.heartbeat import FOREVER
 from harness.runtime.seeding import Seeder
 

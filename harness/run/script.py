@@ -24,15 +24,15 @@ from harness.config import schema
 from harness.config.settings import compare_flat, flatten, is_own_loop
 from harness.config.validate import check_trackers, section
 from harness.metrics import keys
-from harness.run import mirrored, uploaders
-from harness.run.control import Control
-from harness.run.ending import ending_of
-from harness.run.folder import RunFolder
+from harness.record.ending import ending_of
+from harness.record.folder import RunFolder
+from harness.record.recipe import settings_of
+from harness.remote import mirrored, uploads
 from harness.run.options import RunOptions
-from harness.run.recipe import settings_of
 from harness.runtime import console, signals, urls, user_code
 from harness.runtime.errors import InputError, RunError
 from harness.runtime.ranks import Ranks
+from harness.script.control import Control
 
 
 def options(
@@ -89,7 +89,7 @@ def opened(options: RunOptions) -> Iterator[RunOptions]:
 @contextlib.contextmanager
 def _uploading(options: RunOptions) -> Iterator[None]:
     try:
-        with uploaders.running(options.folder, options.mirror, options.log, options.checkpoint, options.heartbeat):
+        with uploads.running(options.folder, options.mirror, options.log, options.checkpoint, options.heartbeat):
             yield
     except RunError as problem:  # the run may have told `harness run` already that it ended well
         options.on_end(ending_of(problem))
@@ -111,7 +111,7 @@ def _under_control(options: RunOptions) -> RunOptions:
     if options.ranks.size > 1 or not (control := Control.of_this_process()):
         return options
     if orders := control.orders():
-        from harness.run.witness import Witness
+        from harness.script.witness import Witness
 
         options = dataclasses.replace(
             options,

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from harness.metrics import keys
 from harness.metrics.rows import Row
-from harness.run.history import Seam
+from harness.record.history import Seam
 from harness.runtime import console
 
 WINDOW = 20  # runs with other numerics drift apart in the end, so only the first repeated steps count

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from harness.runtime import devices, torch_private
+from harness.runtime import torch_private
 from harness.runtime.errors import HarnessError, RunError
+from harness.runtime.hardware import devices
 
 T = TypeVar("T")
 

@@ -1,6 +1,6 @@
 """PyTorch's private names, each with the reason for using it. A test fails when one of them changes.
 
-Two more are with the formats that they belong to: `checkpoint/foreign_files.py` and `checkpoint/shards.py`.
+Two more are with the formats that they belong to: `checkpoint/foreign/formats.py` and `checkpoint/shards.py`.
 """
 
 from typing import Any

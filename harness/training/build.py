@@ -13,12 +13,13 @@ from harness.checkpoint import optimizers
 from harness.config.schema import Config
 from harness.config.settings import kind_of, options_of
 from harness.models import airbench, mlp, resnet
-from harness.runtime import capabilities, console, devices, seeding
+from harness.runtime import console, seeding
 from harness.runtime.errors import InputError
+from harness.runtime.hardware import capabilities, devices
 from harness.runtime.seeding import Seeder
 from harness.training import dry_run, fine_tuning, targets, tasks
+from harness.training.inputs.splits import Description, Splits
 from harness.training.muon import Muon
-from harness.training.splits import Description, Splits
 from harness.training.step import StepOptions
 
 _OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "muon": Muon}

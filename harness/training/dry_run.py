@@ -8,11 +8,12 @@ import torch
 from torch import nn
 
 from harness.data import order
-from harness.runtime import devices, torch_private
+from harness.runtime import torch_private
 from harness.runtime.errors import InputError
+from harness.runtime.hardware import devices
 from harness.runtime.seeding import Seeder
 from harness.training import tasks
-from harness.training.micro_batches import MicroBatching
+from harness.training.inputs.micro_batches import MicroBatching
 
 
 @contextlib.contextmanager

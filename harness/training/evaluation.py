@@ -15,16 +15,16 @@ import torch
 from harness.config.schema import EvalConfig
 from harness.metrics import keys
 from harness.metrics.best import BestTracker
-from harness.runtime import capabilities, devices
 from harness.runtime.errors import InputError
+from harness.runtime.hardware import capabilities, devices
 from harness.runtime.heartbeat import Heartbeat
 from harness.runtime.seeding import Seeder
 from harness.training import dry_run
 from harness.training.eval_weights import EvalWeights
+from harness.training.inputs.micro_batches import MicroBatching
+from harness.training.inputs.splits import Splits
 from harness.training.metric_objects import MetricObjects
-from harness.training.micro_batches import MicroBatching
 from harness.training.schedules import Plan
-from harness.training.splits import Splits
 from harness.training.step import StepOptions
 from harness.training.tasks import Padded, TaskModule
 

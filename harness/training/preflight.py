@@ -13,17 +13,18 @@ from harness.data import signature
 from harness.data.order import Batching
 from harness.metrics import rows
 from harness.metrics.best import monitored
-from harness.run import recipe
-from harness.run.folder import RunFolder
+from harness.record import recipe
+from harness.record.folder import RunFolder
 from harness.run.options import RunOptions
 from harness.run.run import Run
-from harness.runtime import capabilities, console, devices, faults, ipex
+from harness.runtime import console
 from harness.runtime.errors import InputError
+from harness.runtime.hardware import capabilities, devices, faults, ipex
 from harness.runtime.heartbeat import Heartbeat
 from harness.runtime.ranks import Ranks
 from harness.training import schedules
+from harness.training.inputs.splits import Splits
 from harness.training.schedules import Plan
-from harness.training.splits import Splits
 
 
 def device_for(config: Config, ranks: Ranks, heartbeat: Heartbeat) -> torch.device:

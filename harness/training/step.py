@@ -13,12 +13,13 @@ from torch.optim import Optimizer
 from harness.checkpoint import optimizers, shards
 from harness.config.schema import Config
 from harness.config.settings import kind_of
-from harness.runtime import capabilities, torch_private
+from harness.runtime import torch_private
 from harness.runtime.errors import InputError
+from harness.runtime.hardware import capabilities
 from harness.runtime.heartbeat import FOREVER, SLOW, Heartbeat
 from harness.runtime.ranks import Ranks
 from harness.training.denominators import Denominators
-from harness.training.micro_batches import MicroBatches
+from harness.training.inputs.micro_batches import MicroBatches
 from harness.training.tasks import MEAN_OVER, TaskModule
 
 _NOTHING = contextlib.nullcontext()

@@ -13,20 +13,25 @@ from harness.config.schema import Config
 from harness.config.settings import kind_of, seconds_in
 from harness.data.batches import BatchSource
 from harness.metrics.progress import metrics_text
-from harness.run import code_record, named
-from harness.run.folder import RunFolder
-from harness.run.mirrored import Wanted
+from harness.record import code_record
+from harness.record.folder import RunFolder
+from harness.remote import locate
+from harness.remote.mirrored import Wanted
 from harness.run.options import RunOptions
 from harness.run.run import Run
-from harness.runtime import clock, console, devices, ipex
+from harness.runtime import clock, console
 from harness.runtime.errors import NonFinite
+from harness.runtime.hardware import devices, ipex
 from harness.runtime.heartbeat import FOREVER, Heartbeat
 from harness.runtime.ranks import Ranks
-from harness.training import build, datasets, dry_run, fork, preflight, samplers, strategies
+from harness.training import build, dry_run, preflight
 from harness.training.eval_weights import EvalWeights, has_modes
 from harness.training.evaluation import Evaluator
+from harness.training.inputs import datasets, samplers
+from harness.training.inputs.micro_batches import MicroBatching
 from harness.training.metric_objects import MetricObjects
-from harness.training.micro_batches import MicroBatching
+from harness.training.parallel import strategies
+from harness.training.saved import fork
 from harness.training.schedules import Schedules
 from harness.training.step import Objective, StepOptions, TrainStep
 from harness.training.tasks import TaskModule
@@ -57,7 +62,7 @@ def train(
 
 def _recorder(config: Config, folder: RunFolder) -> RunFolder | None:
     """The run whose code is meant: for a new fork, its parent."""
-    return named.run_around(config.fork, Wanted(code=True)) if config.fork and not folder.history() else folder
+    return locate.run_around(config.fork, Wanted(code=True)) if config.fork and not folder.history() else folder
 
 
 def _attempt(config: Config, options: RunOptions, after_step: AfterStep | None) -> None:
@@ -159,7 +164,7 @@ class Trainer:
         parts = forward, self.task_module, objectives, options, self.ranks, run.options.heartbeat, scaler, self.ema
         if not virtual:
             return TrainStep(*parts)
-        from harness.training import virtual_ranks
+        from harness.training.parallel import virtual_ranks
 
         virtual_ranks.require_fit(self.task_module)
         self.ranks.broadcast(one.detach() for one in self.task_module.parameters())

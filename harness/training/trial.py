@@ -1,11 +1,12 @@
 """Training steps outside any run, to learn whether a config fits in the device's memory."""
 
 from harness.config.schema import Config
-from harness.runtime import devices
+from harness.runtime.hardware import devices
 from harness.runtime.heartbeat import Heartbeat
 from harness.runtime.ranks import Ranks
-from harness.training import build, datasets, preflight
-from harness.training.micro_batches import MicroBatching
+from harness.training import build, preflight
+from harness.training.inputs import datasets
+from harness.training.inputs.micro_batches import MicroBatching
 from harness.training.step import Objective, StepOptions, TrainStep
 
 STEPS = 2  # the second has the optimizer's state beside the activations

@@ -13,7 +13,7 @@ BRIEF = [
     ("faults.set_constant", "harness.evidence.throughput.BATCH", 2),
 ]
 FP32_MLP = [
-    ("faults.set_constant", "harness.runtime.capabilities.DTYPES", {"fp32": None}),
+    ("faults.set_constant", "harness.runtime.hardware.capabilities.DTYPES", {"fp32": None}),
     ("faults.set_constant", "harness.evidence.selftest.MODELS", {"MLP": ("experiment=mlp_cifar10",)}),
 ]
 
@@ -50,7 +50,7 @@ def test_a_gpu_that_this_torch_cannot_use_is_named_with_the_command():
     (card := Path("pci/0000:03:00.0").absolute()).mkdir(parents=True)
     for name, value in {"class": "0x030000", "vendor": "0x8086", "device": "0x56a0"}.items():
         (card / name).write_text(f"{value}\n")
-    plant = [("faults.set_constant", "harness.runtime.builds.PCI", card.parent)]
+    plant = [("faults.set_constant", "harness.runtime.hardware.builds.PCI", card.parent)]
     plant += [("faults.set_constant", "torch.__version__", "2.11.0+cpu")]
     text = harness("doctor", plant=plant, PATH="").text
     assert "has an Intel GPU (PCI id 56a0), which torch 2.11.0+cpu cannot use" in text

@@ -149,7 +149,7 @@ def add_to_path(folder):
 
 def count_calls(name):
     module, _, function = name.partition(".")
-    original = getattr(owner := importlib.import_module(f"harness.data.{module}"), function)
+    original = getattr(owner := importlib.import_module(f"harness.data.builtin.{module}"), function)
 
     def counted(*arguments):
         with open("calls", "a") as file:

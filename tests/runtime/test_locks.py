@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.run.folder import RunFolder
+from harness.record.folder import RunFolder
 from harness.runtime import locks
 from harness.runtime.errors import InputError
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness.runtime import devices, ipex
+from harness.runtime.hardware import devices, ipex
 
 from support import (
     TINY,

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from harness.runtime.ranks import Ranks
-from harness.training.tree_sum import TreeSum
+from harness.training.parallel.tree_sum import TreeSum
 
 from support import (
     DICTS,

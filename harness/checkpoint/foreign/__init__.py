@@ -1,0 +1,1 @@
+"""Other programs' checkpoints: reading theirs, and writing ours in their formats."""

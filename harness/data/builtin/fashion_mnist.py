@@ -1,0 +1,62 @@
+"""Fashion-MNIST, from its IDX files. torchvision's reader takes only unpacked ones, and its import adds 0.3 s."""
+
+import gzip
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from harness.data.builtin import cache, download
+from harness.data.builtin.images import ImageSet, Labelled
+from harness.runtime.errors import InputError
+
+MD5 = {
+    "train-images-idx3-ubyte": "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+    "train-labels-idx1-ubyte": "25c81989df183df01b3e8a0aad5dffbe",
+    "t10k-images-idx3-ubyte": "bef4ecab320f06d8554ea6380940ec79",
+    "t10k-labels-idx1-ubyte": "bb300cfdad3c16e7a12a480ee83cd310",
+}
+SIDE = 28
+CLASSES = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
+_HOMES = (".", "fashion-mnist", "fashion_mnist", "fashion", "FashionMNIST/raw", "FashionMNIST", "raw")
+
+
+def load(root: Path, url: str) -> ImageSet:
+    homes = (root / name for name in _HOMES if _find(root / name, "train-images-idx3-ubyte"))
+    folder = next(homes, root / "fashion-mnist").absolute()
+    paths = []
+    for name, md5 in MD5.items():
+        if not (path := _find(folder, name)):
+            download.fetch(f"{url}/{name}.gz", path := folder / f"{name}.gz", md5)
+        paths.append(path)
+    return ImageSet(_split(*paths[:2]), _split(*paths[2:]))
+
+
+def _find(folder: Path, name: str) -> Path | None:
+    spellings = (name, f"{name}.gz", name.replace("-idx", ".idx"))
+    return next((folder / one for one in spellings if (folder / one).is_file()), None)
+
+
+def _split(images: Path, labels: Path) -> Labelled:
+    def decode() -> Labelled:
+        pixels, numbers = _idx(images, 3), _idx(labels, 1)
+        if len(pixels) != len(numbers):
+            raise InputError(f"{images} and {labels} differ in length. Delete both to have them downloaded.")
+        if not len(numbers) or numbers.max() > 9 or not pixels[-1].any():
+            raise InputError(f"{images} or {labels} is damaged. Delete both to have them downloaded.")
+        return Labelled(pixels[..., None].copy(), numbers.astype(np.int64))
+
+    return cache.decoded([images, labels], decode)
+
+
+def _idx(path: Path, dimensions: int) -> np.ndarray:
+    try:
+        content = path.read_bytes()
+        content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+        magic, *shape = struct.unpack_from(f">{1 + dimensions}I", content)
+        if magic != 0x800 + dimensions:
+            raise ValueError("it is not an IDX file of bytes")
+        return np.frombuffer(content, np.uint8, offset=4 + 4 * dimensions).reshape(shape)
+    except (OSError, EOFError, ValueError, struct.error, zlib.error) as problem:
+        raise InputError(f"Cannot read {path}: {problem}\nDelete it to have it downloaded again.") from None

@@ -1,0 +1,1 @@
+"""Experiment trackers, which each get one unbroken curve for a run."""

@@ -1,0 +1,1 @@
+"""Devices: finding one, asking what it can do, and telling its faults apart."""

@@ -1,0 +1,1 @@
+"""The trainer's data: its splits, the order of its samples, and how a batch is cut up."""

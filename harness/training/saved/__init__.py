@@ -1,0 +1,1 @@
+"""Using saved checkpoints: choosing one, and forking, evaluating or predicting from it."""
