@@ -18,7 +18,7 @@ from harness.launch.saved_runs import named_run
 from harness.record import recipe
 from harness.record.ending import FINISHED, Ending
 from harness.record.folder import RunFolder
-from harness.remote import uploads
+from harness.run.opening import open_for_writing
 from harness.runtime import console, urls
 from harness.runtime.errors import InputError
 from harness.runtime.heartbeat import Heartbeat
@@ -81,17 +81,22 @@ def _with_remembered(config: Config, folder: RunFolder, typed: Collection[str]) 
 def claimed(folder: RunFolder, config: Config, heartbeat: Heartbeat) -> Iterator[bool]:
     """Hold the folder's lock and its mirror, with a run in them. Gives whether there is anything left to train."""
     existed = folder.is_run()
-    with folder.locked():
+
+    def refuse_newcomer() -> None:
         if folder.is_run() and not existed:
             raise InputError(f"Another process has just started a run in {folder}. Run the command again.")
-        with uploads.running(folder, config.run.mirror, config.log, config.checkpoint, heartbeat):
-            if not folder.is_run():
-                try:
-                    folder.create(settings_of(config))
-                except OSError as problem:
-                    raise InputError(f"Cannot write to {folder}: {problem}. Choose a folder with room.") from None
-            with parent_at_step(config, folder):
-                yield not _is_done(folder, config)
+
+    opened = open_for_writing(
+        folder,
+        settings_of(config),
+        mirror=config.run.mirror,
+        log=config.log,
+        checkpoint=config.checkpoint,
+        heartbeat=heartbeat,
+        check=refuse_newcomer,
+    )
+    with opened, parent_at_step(config, folder):
+        yield not _is_done(folder, config)
 
 
 @contextlib.contextmanager
