@@ -47,6 +47,7 @@ checkpoint:
   keep_last: 3
   keep_every: null      # also write and keep each multiple of this step
   keep_best: 1          # also keep the best by eval.monitor
+  overlap: 1            # steps that are run past a clean stop, for the resume to repeat; 0 turns it off
 
 eval:
   every_steps: null     # null is after each epoch

@@ -84,6 +84,8 @@ class CheckpointConfig(Section):
     keep_last: Count = setting(OPERATIONS)  # how many of the newest are kept
     keep_every: Count | None = setting(OPERATIONS)  # also keep those at multiples of this step
     keep_best: Whole = setting(OPERATIONS)  # also keep this many of the best, by eval.monitor
+    # Steps that are run past a clean stop, for the resume to repeat; 0 turns it off.
+    overlap: Whole = setting(OPERATIONS, default=1)
 
 
 @dataclass

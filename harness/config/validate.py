@@ -109,10 +109,11 @@ def validate(settings: Settings) -> Config:
 
 
 def section(kind: Any, given: dict[str, Any], prefix: str) -> Any:
-    """One of the schema's dataclasses, filled from a dict. A key that is left out counts as null."""
+    """Check a dict and return it as the schema's dataclass `kind`. A key that is left out has its default, or null."""
     from pydantic import ValidationError  # here, because `--help` must start quickly
 
-    given = dict.fromkeys(_types(kind)) | given
+    required = [field.name for field in dataclasses.fields(kind) if field.default is dataclasses.MISSING]
+    given = dict.fromkeys(required) | given
     try:
         return _adapter(kind).validate_python(given)
     except ValidationError as problem:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,8 @@ from harness.checkpoint import manifest, store
 from harness.checkpoint.manifest import Damaged, Manifest
 from harness.config import yaml_files
 from harness.config.settings import Settings, override
-from harness.record import history
+from harness.record import checkpoints, history
+from harness.record.checkpoints import NewestGood
 from harness.record.history import AttemptRecord
 from harness.runtime import console, locks
 from harness.runtime.errors import Displaced, InputError, RunError
@@ -120,36 +121,63 @@ class RunFolder:
         """Those of the latest attempt."""
         return next((attempt.numerics for attempt in reversed(self.history())), {})
 
-    def vet(self) -> store.Vet:
-        """A test for another run's checkpoint. If none is this run's, attempts.jsonl is the likelier stranger."""
-        ids = [attempt.run for attempt in self.history()]
+    def check_owner(self) -> Callable[[Manifest], None]:
+        """Return a function that raises `Damaged` for the manifest of another run's checkpoint.
 
-        def require_own(found: Manifest) -> None:
-            if any(ids) and found.notes.run not in ids:
-                others = (one for one in store.readable(self.checkpoints).values() if one.notes.run in ids)
-                if any(others):
-                    raise Damaged(f"its {manifest.NAME} is another run's")
+        If no checkpoint has this run's id, it accepts them all: it is more likely that attempts.jsonl was replaced.
+        """
+        run_ids = [attempt.run for attempt in self.history()]
+
+        def require_own(candidate: Manifest) -> None:
+            if not any(run_ids) or candidate.notes.run in run_ids:
+                return
+            if any(other.notes.run in run_ids for other in store.readable(self.checkpoints).values()):
+                raise Damaged(f"its {manifest.NAME} is another run's")
 
         return require_own
 
+    vet = check_owner
+
+    def newest_good(self, up_to: int | None = None) -> NewestGood[Manifest]:
+        """Find the newest checkpoint, at or before `up_to`, that is this run's and whose every byte verifies.
+
+        Nothing is printed or moved. The result has methods for that.
+        """
+        require_own = self.check_owner()
+        return checkpoints.newest_good(
+            self.checkpoints, lambda step: store.verify(self.checkpoints, step, require_own), up_to
+        )
+
     def newest_manifest(self) -> Manifest | None:
-        """The newest that is intact and this run's. The checkpoint's other files are not looked at."""
-        vet = self.vet()
-        for step in reversed(store.steps(self.checkpoints)):
-            with contextlib.suppress(Damaged):
-                vet(found := manifest.read(store.path_of(self.checkpoints, step)))
-                return found
-        return None
+        """Return the newest manifest that is intact and this run's, without reading any tensors."""
+        require_own = self.check_owner()
+
+        def read(step: int) -> Manifest:
+            candidate = manifest.read(store.path_of(self.checkpoints, step))
+            require_own(candidate)
+            return candidate
+
+        return checkpoints.newest_good(self.checkpoints, read).checkpoint
 
     def newest_checkpoint(self) -> Manifest | None:
-        """The one to go on from. Damaged ones that are newer are set aside."""
-        found = store.newest_good(self.checkpoints, self.set_aside, self.vet())
-        if found is None and (attempts := self.history()):
-            first = attempts[0].start_step
-            if any(one.start_step > first or one.state in ("finished", "stopped") for one in attempts):
-                raise RunError(f"The checkpoints of {self} are gone. Put them back, or start a new run.")
-            console.warn(f"{self} has no checkpoint, so it starts again from step {first}.")
-        return found
+        """Return the checkpoint that a resume goes on from, and set aside newer ones that are damaged."""
+        newest = self.newest_good()
+        # If all are damaged they stay where they are. Otherwise the next attempt would find none, and start from zero.
+        newest.require_not_all_damaged()
+        newest.warn(self.set_aside)
+        if newest.checkpoint is None:
+            self._require_none_was_saved()
+        return newest.checkpoint
+
+    def _require_none_was_saved(self) -> None:
+        """Refuse to start from the beginning if the history shows that the run once had a checkpoint."""
+        attempts = self.history()
+        if not attempts:
+            return
+        first_step = attempts[0].start_step
+        if any(attempt.start_step > first_step or attempt.state in ("finished", "stopped") for attempt in attempts):
+            raise RunError(f"The checkpoints of {self} are gone. Put them back, or start a new run.")
+        console.warn(f"{self} has no checkpoint, so it starts again from step {first_step}.")
 
     def resume_command(self) -> str:
         return console.command("train", override("resume", self.url or self.path.as_posix()))

@@ -1,11 +1,22 @@
 """What a run trains. Its checkpoints have the last word on that, since config.yaml is a file that people edit."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from harness.checkpoint.manifest import Manifest
 from harness.config import schema, yaml_files
-from harness.config.settings import Difference, Settings, class_of, differences, is_own_loop, with_defaults
+from harness.config.settings import (
+    Difference,
+    Settings,
+    class_of,
+    compare_flat,
+    differences,
+    flatten,
+    is_own_loop,
+    show,
+    with_defaults,
+)
 from harness.record.folder import RunFolder
 from harness.runtime.errors import InputError
 
@@ -29,12 +40,54 @@ def changes(checkpoint: Manifest | None, settings: Settings) -> list[Difference]
     return differences(checkpoint.notes.recipe, of(with_defaults(settings)), schema.RECIPE)
 
 
-def require_same(folder: RunFolder, checkpoint: Manifest | None, settings: Settings) -> None:
-    if changed := changes(checkpoint, settings):
+def check(
+    folder: RunFolder,
+    settings: Settings,
+    *,
+    checkpoint: Manifest | None = None,
+    remedies: Callable[[list[Difference]], str] | None = None,
+) -> None:
+    """Raise `InputError` unless `settings` have the recipe of the run in `folder`.
+
+    With `checkpoint`, they are compared with that checkpoint's recipe. `remedies` words the advice for the trainer's
+    differences.
+    """
+    if checkpoint:
+        if changed := changes(checkpoint, settings):
+            raise InputError(
+                f"The checkpoint in {folder} has another recipe: {'; '.join(map(str, changed))}. "
+                "Put that back, or start a new run."
+            )
+        return
+
+    saved = settings_of(folder)
+    if is_own_loop(saved) and not is_own_loop(settings):
+        raise InputError(f"{folder} was made by a script's own loop, and only that script can continue it.")
+    if is_own_loop(settings) and not is_own_loop(saved):
+        raise InputError(f"{folder} is the trainer's. Continue it with: {folder.resume_command()}")
+    changed = _changes_to_script(saved, settings) if is_own_loop(saved) else differences(saved, settings, schema.RECIPE)
+    if not changed:
+        return
+    if is_own_loop(settings):
+        listed = "; ".join(map(str, changed))
         raise InputError(
-            f"The checkpoint in {folder} has another recipe: {'; '.join(map(str, changed))}. "
-            "Put that back, or start a new run."
+            f"The recipe of {folder} has changed: {listed}. Put it back, or give the new run a folder of its own."
         )
+    lines = [f"{change.key} is {show(change.old)} in this run, not {show(change.new)}." for change in changed]
+    advice = remedies(changed) if remedies else f"To continue it as it is: {folder.resume_command()}"
+    raise InputError("\n".join([*lines, advice]))
+
+
+def _changes_to_script(old: Settings, new: Settings) -> list[Difference]:
+    """Return how a script's seed and recipe differ, under the names that the script gave them."""
+    old_values, new_values = ({"seed": side.get("seed"), **flatten(side["recipe"] or {})} for side in (old, new))
+    return compare_flat(old_values, new_values)
+
+
+def require_same(folder: RunFolder, checkpoint: Manifest | None, settings: Settings) -> None:
+    """Call `check` against a checkpoint, if there is one."""
+    if checkpoint:
+        check(folder, settings, checkpoint=checkpoint)
 
 
 def settings_of(folder: RunFolder) -> Settings:
