@@ -1,12 +1,9 @@
 """Running commands as real processes, and reading what they leave without the harness's help."""
 
 import contextlib
-import importlib
 import json
 import math
-import multiprocessing
 import os
-import runpy
 import signal
 import socket
 import subprocess
@@ -18,6 +15,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+from forking import Server, become, with_gpus  # noqa: F401
 
 from harness import Run
 
@@ -29,50 +27,25 @@ DICTS = (
     *("data.train._target_=mine.Indexed", "data.val._target_=mine.Indexed"),
 )
 
-# Each command is forked from a process that has imported torch, which saves seconds a test.
-_processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["warm_up"])
-
-
-def with_gpus(environment):
-    """The environment with the GPUs that conftest.py hid."""
-    shown = {name.removeprefix("SHOWN_"): value for name, value in environment.items() if name.startswith("SHOWN_")}
-    return {name: value for name, value in {**environment, **shown}.items() if name not in shown or value != "unset"}
-
-
-def _become(words, folder, environment, plant, paths):
-    os.setsid()
-    os.chdir(folder)
-    os.environ.clear()
-    os.environ.update(environment)
-    multiprocessing.set_start_method("fork", force=True)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # pytest itself may run under nohup
-    for descriptor, path in enumerate(paths, 1):
-        os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
-    sys.stdout.reconfigure(line_buffering=True)
-    if environment.get("WITH_GPUS"):  # a driver reads its variables once, so this takes a new interpreter
-        program = words if words[0].endswith(".py") else ["-m", "harness", *words]
-        os.execve(sys.executable, [sys.executable, *program], with_gpus(environment))
-    for name, *arguments in plant:
-        module, function = name.split(".")
-        getattr(importlib.import_module(module), function)(*arguments)
-    if words[0].endswith(".py"):
-        sys.argv = list(words)
-        runpy.run_path(words[0], run_name="__main__")
-    else:
-        sys.argv = ["harness", *words]
-        runpy.run_module("harness", run_name="__main__")
+THIS_TREE = Server("warm_up")
 
 
 class Command:
-    """`python -m harness WORDS`, or a script. `plant` lists (module.function, *arguments) to call first."""
+    """`python -m harness WORDS`, or a script, forked from a warm server.
 
-    def __init__(self, *words, plant=(), **environment):
+    `plant` lists (module.function, *arguments) to call first. With `ranks`, torchrun starts that many on loopback, and
+    `agent` lists more of its options; the exit status and `pid` are then the agent's. Names in capitals go to the
+    environment.
+    """
+
+    def __init__(self, *words, plant=(), ranks=None, agent=(), server=THIS_TREE, **environment):
         self._files = [tempfile.NamedTemporaryFile() for _ in range(2)]  # noqa: SIM115
-        arguments = ([str(word) for word in words], os.getcwd(), {**os.environ, **environment}, plant)
-        self._process = _processes.Process(target=_become, args=(*arguments, [file.name for file in self._files]))
-        self._process.start()
+        outputs = [file.name for file in self._files]
+        path = environment["PYTHONPATH"].split(os.pathsep) if "PYTHONPATH" in environment else []
+        torchrun = [f"--nproc-per-node={ranks}", "--monitor-interval=0.02", *meeting(), *agent] if ranks else None
+        argv = [str(word) for word in words]
+        environment = {**os.environ, **environment}
+        self._process = server.start(become, argv, os.getcwd(), environment, plant, outputs, path, torchrun)
         self.pid = self._process.pid
         started.append(self)
 
@@ -120,7 +93,7 @@ def refused(*words, **options):
 
 
 def python(*words, status=0, executable=sys.executable, cwd=None, **environment):
-    """A new interpreter. Gives what it printed."""
+    """Run a new interpreter, and return what it printed."""
     done = subprocess.run(
         [executable, *map(str, words)],
         env={**os.environ, **environment},
@@ -141,6 +114,7 @@ def meeting():
 
 
 def torchrun_words(ranks, *overrides, agent=()):
+    """Return the words for `python` that train on ranks in new interpreters. `Command(ranks=...)` is far cheaper."""
     launch = ("-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *meeting(), *agent)
     return (*launch, "-m", "harness", "train", *overrides)
 

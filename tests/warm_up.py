@@ -1,6 +1,9 @@
 """What the fork server does once, so that no command has to: imports, and filling Hydra's and pydantic's caches."""
 
+import gc
+
 import pydantic.type_adapter  # noqa: F401
+import torch.distributed.run  # noqa: F401
 
 import harness.cli.train
 import harness.launch.sweep  # noqa: F401
@@ -12,3 +15,4 @@ from support import TINY
 torch_private.import_lazy_parts()
 Composer(config_dir=TINY[1]).config([TINY[2], "optimizer=adam", "+model.a=[1,b]"])
 Composer().config([])
+gc.freeze()  # or else each command's first full collection would walk, and so copy, all of the server's memory

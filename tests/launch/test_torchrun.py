@@ -2,8 +2,6 @@
 
 import os
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +10,7 @@ import safetensors.torch
 from support import (
     DICTS,
     TINY,
+    Command,
     assert_same,
     checkpoints,
     column,
@@ -35,22 +34,28 @@ RECIPE = (*DICTS, "optimizer=adam", "trainer.ema=0.9", "trainer.clip_norm=1", "t
 STEADY = (*DICTS, "optimizer=adam", "+model.dropout=0", "+model.norm=false", "data.batch_size=13")
 
 
-def words(ranks, *overrides, agent=()):
-    return torchrun_words(ranks, *TINY, "device=cpu", *overrides, agent=agent)
+def torchrun(ranks, *overrides, **options):
+    return harness("train", *TINY, *overrides, ranks=ranks, **options).text
 
 
-def torchrun(ranks, *overrides, agent=(), **options):
-    return python(*words(ranks, *overrides, agent=agent), **options)
+def torchrun_in_new_interpreters(ranks, *overrides, agent=(), **options):
+    return python(*torchrun_words(ranks, *TINY, *overrides, agent=agent), **options)
 
 
 @pytest.mark.parametrize(
-    ("strategy", "ranks"), [("ddp", 2), ("ddp", 3), ("fsdp", 2), pytest.param("fsdp", 3, marks=pytest.mark.long)]
+    ("strategy", "ranks", "launch"),
+    [
+        ("ddp", 2, torchrun_in_new_interpreters),  # as users run it: each rank has its own hash seed, and a full exit
+        ("ddp", 3, torchrun),
+        ("fsdp", 2, torchrun),
+        ("fsdp", 3, torchrun),
+    ],
 )
-def test_torchrun_brings_a_killed_rank_back_bit_for_bit(strategy, ranks):
+def test_torchrun_brings_a_killed_rank_back_bit_for_bit(strategy, ranks, launch):
     options = (f"strategy={strategy}", *RECIPE, "checkpoint.keep_best=0", "resume=auto")
     text = torchrun(ranks, *options, "run.dir=straight")
     assert text.count("from step 0") == text.count("Finished at step 21") == 1
-    torchrun(ranks, *options, agent=["--max-restarts=1"], FAULTS="kill@25", FAULTY_RANK="1")
+    launch(ranks, *options, agent=["--max-restarts=1"], FAULTS="kill@25", FAULTY_RANK="1")
     assert_same(only_run(), "straight")
     assert seams(only_run()) == ["exact"]
     assert column(only_run(), "val/index") == [9.0] * 3  # each of 19 samples once
@@ -60,9 +65,7 @@ def test_torchrun_brings_a_killed_rank_back_bit_for_bit(strategy, ranks):
         assert all(len(safetensors.torch.load_file(path)["model/body.0.weight"]) == 6 // ranks for path in shards)
 
 
-@pytest.mark.parametrize(
-    "strategies", [pytest.param(("ddp", "fsdp"), marks=pytest.mark.long), ("fsdp", "ddp")], ids=str
-)
+@pytest.mark.parametrize("strategies", [("ddp", "fsdp"), ("fsdp", "ddp")], ids=str)
 def test_two_ranks_then_one_then_three_see_the_same_batches(strategies, straight):
     options = (*STEADY, "run.dir=run", "resume=auto")
     torchrun(2, f"strategy={strategies[0]}", *options, "trainer.stop_at=4")
@@ -87,26 +90,17 @@ def test_fsdp_restores_the_rate_the_moments_and_the_step_counts():
     assert column("run", "train/lr")[-2:] == [0.2, 0.1] and seams("run") == ["restored"]
 
 
-@pytest.mark.long
 def test_two_agents_as_two_nodes_share_one_folder_and_stop_together():
     def nodes(**environment):
-        shared = meeting()
-        commands = [
-            words(1, "strategy=ddp", "resume=auto", agent=[*shared, "--nnodes=2", f"--node-rank={n}"]) for n in (0, 1)
-        ]
-        return [subprocess.Popen([sys.executable, *one], env={**os.environ, **environment}) for one in commands]
+        train, shared = ("train", *TINY, "strategy=ddp", "resume=auto"), (*meeting(), "--nnodes=2")
+        return [Command(*train, ranks=1, agent=[*shared, f"--node-rank={node}"], **environment) for node in (0, 1)]
 
     agents = nodes(FAULTS="wait@9", FAULTY_RANK="1")
-    try:
-        os.kill(waiting_process(), signal.SIGTERM)
-        Path("go").touch()
-        assert all(agent.wait(120) for agent in agents)
-        assert kept(only_run())[-1] == len(rows(only_run())) == 9 and status(only_run())["state"] == "stopped"
-        agents = nodes()
-        assert [agent.wait(120) for agent in agents] == [0, 0]
-    finally:
-        for agent in agents:
-            agent.kill()
+    os.kill(waiting_process(), signal.SIGTERM)
+    Path("go").touch()
+    assert all(agent.wait() for agent in agents)
+    assert kept(only_run())[-1] == len(rows(only_run())) == 9 and status(only_run())["state"] == "stopped"
+    assert [agent.wait() for agent in nodes()] == [0, 0]
     text = torchrun(2, "strategy=ddp", "run.dir=straight", agent=["--max-restarts=1"])
     assert text.count("each time they would start anew. Add resume=auto") == 1
     assert_same(only_run(), "straight")

@@ -1,6 +1,4 @@
-import os
-import subprocess
-import sys
+import signal
 import weakref
 from pathlib import Path
 
@@ -13,18 +11,17 @@ from harness.training.parallel.tree_sum import TreeSum
 from support import (
     DICTS,
     TINY,
+    Command,
     assert_same,
     column,
     harness,
     meeting,
-    python,
     refused,
     rows,
     seams,
     status,
     tensors,
     tiny,
-    torchrun_words,
     waiting_process,
 )
 
@@ -79,11 +76,9 @@ def test_kills_that_change_the_number_of_ranks_change_no_bit(recipe, counts, str
     for ranks, step in zip(counts, (7, 13, 18), strict=False):
         if ranks == counts[-1]:
             break
-        words = (*TINY, *recipe, "run.dir=run", "resume=auto", "recovery.enabled=false")
-        command = torchrun_words(ranks, *words) if ranks > 1 else ("-m", "harness", "train", *words)
-        faults = {"FAULTS": f"kill@{step}", **({"FAULTY_RANK": "0"} if ranks > 1 else {})}
-        python(*command, status=1 if ranks > 1 else -9, **faults)
-    assert "Numerics changed" not in python(*torchrun_words(counts[-1], "resume=run"))
+        how = {"ranks": ranks, "FAULTY_RANK": "0", "status": 1} if ranks > 1 else {"status": -signal.SIGKILL}
+        tiny("run", *recipe, "recovery.enabled=false", FAULTS=f"kill@{step}", **how)
+    assert "Numerics changed" not in harness("train", "resume=run", ranks=counts[-1]).text
     assert_same("run", straight(*recipe))
     assert seams("run") == ["exact"] * (len(counts) - 1) and evaluations("run") == evaluations(straight(*recipe))
 
@@ -91,26 +86,19 @@ def test_kills_that_change_the_number_of_ranks_change_no_bit(recipe, counts, str
 @pytest.mark.slow
 def test_an_elastic_job_that_loses_a_node_has_an_exact_seam(straight):
     port = meeting()[-1].partition("=")[2]
-    agent = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1:2", "--nproc-per-node=1", "--max-restarts=3"]
-    agent += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--rdzv-id=job", "--local-addr=127.0.0.1"]
-    train = ["-m", "harness", "train", *TINY, *RECIPE, "run.dir=run", "resume=auto"]
-    environment = {**os.environ, "FAULTS": "wait@13", "FAULTY_RANK": "1"}
-    with open("log", "w") as log:
-        stays, goes = (
-            subprocess.Popen(
-                [*agent, f"--rdzv-conf=is_host={host},last_call_timeout=15,keep_alive_interval=1", *train],
-                env=environment,
-                stdout=log,
-                stderr=log,
-            )
-            for host in (1, 0)
-        )
-        try:
-            waiting_process()
-            goes.kill(), Path("go").touch()
-            assert stays.wait(200) == 0, Path("log").read_text()
-        finally:
-            stays.kill(), goes.kill()
+    agent = ["--nnodes=1:2", "--max-restarts=3", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"]
+    train = ["train", *TINY, *RECIPE, "run.dir=run", "resume=auto"]
+
+    def node(is_host):
+        # After the loss, the node that stays waits this many seconds for a last call before it goes on alone.
+        options = f"--rdzv-conf=is_host={is_host},last_call_timeout=5,keep_alive_interval=1"
+        return Command(*train, ranks=1, agent=[*agent, "--rdzv-id=job", options], FAULTS="wait@13", FAULTY_RANK="1")
+
+    stays, goes = node(is_host=1), node(is_host=0)
+    waiting_process()
+    goes.end_group()
+    Path("go").touch()
+    stays.ends()
     assert_same("run", straight(*RECIPE))
     assert seams("run")[-1] == "exact" and status("run")["attempts"][0]["ranks"] == 2
     assert status("run")["attempts"][-1]["ranks"] == 1
