@@ -15,14 +15,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...")
 
 
-def parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
-    return parser.parse_args(words)
+def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
+    """Parse the arguments in order, so that options after SCRIPT are left to the script."""
+    return parser.parse_args(argv)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from harness.launch.scripts import ScriptSupervisor
+    from harness.launch.supervision.script_attempts import ScriptAttempts
+    from harness.launch.supervision.supervisor import Supervisor
 
     if arguments.max_restarts < 0 or arguments.hang_seconds < 0:
         raise InputError("--max-restarts and --hang-seconds cannot be negative.")
-    words = [arguments.script, *arguments.arguments]
-    return ScriptSupervisor(words, arguments.max_restarts, arguments.hang_seconds or None).run().status
+    argv = [arguments.script, *arguments.arguments]
+    attempts = ScriptAttempts(argv, arguments.max_restarts, arguments.hang_seconds or None)
+    return Supervisor(attempts).run().status

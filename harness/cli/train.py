@@ -23,7 +23,6 @@ from harness.config import compose
 from harness.config.settings import override
 from harness.config.validate import interpolated, resolve, validate
 from harness.evidence import tables
-from harness.launch import saved_runs
 from harness.record import status
 from harness.record.folder import RunFolder
 from harness.runtime import console, signals
@@ -74,10 +73,10 @@ def run(arguments: argparse.Namespace) -> int:
         from harness.launch import process, single, torchrun
 
         process.preload()
-    if saved_runs.under_torchrun():
+    if torchrun.is_meant(config):
         return torchrun.train(config, typed, interpolated(composed)).status
     config = single.with_forked_settings(config, typed, config.recovery.enabled)
-    return single.train(*single.locate(config, typed, interpolated(composed))).status
+    return single.train(*single.choose_run(config, typed, interpolated(composed))).status
 
 
 def _complete(composer: compose.Composer, request: list[str]) -> int:

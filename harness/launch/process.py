@@ -1,16 +1,13 @@
-"""One attempt in a child process: starting it, watching it, and learning how it ended."""
+"""This module calls a function in a child process, which is forked where that is safe, and brings back its result."""
 
 import bdb
 import contextlib
-import faulthandler
 import functools
 import gc
 import multiprocessing
 import multiprocessing.sharedctypes
 import os
-import signal
 import sys
-import tempfile
 import threading
 import traceback
 from collections.abc import Callable
@@ -18,21 +15,17 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, TypeVar
 
-from harness.record.ending import Ending, cause_of_exit, ending_of, stopped_by
+from harness.record.ending import FINISHED, Ending, ending_of
 from harness.run import provenance
-from harness.runtime import clock, console, signals, torch_private, user_code
+from harness.runtime import clock, console, signals, torch_private
 from harness.runtime.errors import HarnessError, RunError, Superseded
 from harness.runtime.hardware import devices
-from harness.runtime.heartbeat import Heartbeat, Watchdog
+from harness.runtime.heartbeat import Heartbeat
 
 if sys.platform == "win32":
     from harness.runtime import windows
 
 T = TypeVar("T")
-
-POLL_SECONDS = 0.1
-EXIT_SECONDS = 10.0  # a process that has lost its device may never finish exiting
-_DUMP = getattr(signal, "SIGQUIT", None)
 
 
 @functools.cache
@@ -45,18 +38,15 @@ def preload() -> None:
     gc.freeze()
 
 
-def _context(fresh: bool = False) -> Any:
-    return multiprocessing.get_context("fork" if devices.can_fork() and not fresh else "spawn")
-
-
 def shared_heartbeat() -> Heartbeat:
+    """Return a heartbeat in memory that child processes share with this one."""
     heartbeat = multiprocessing.sharedctypes.RawValue(Heartbeat)
     heartbeat.began = clock.command_began()
     return heartbeat
 
 
 def reported(work: Callable[[], object], log: Path | None = None) -> Ending:
-    """Do the work in this process, and show what went wrong."""
+    """Do the work in this process and return how it ended. An exception is shown, and copied to `log`, not raised."""
     with console.copied_to(log) if log else contextlib.nullcontext():
         try:
             work()
@@ -66,122 +56,96 @@ def reported(work: Callable[[], object], log: Path | None = None) -> Ending:
                 console.error("A debugger has no terminal under the supervisor. Add recovery.enabled=false.")
             elif isinstance(error, Superseded):
                 pass  # the launcher says so, once its uploader has ended
+            elif ending.replay:
+                console.warn(str(error))
             elif isinstance(error, HarnessError):
                 console.error(str(error))
             elif ending.state == "failed":
                 console.error(f"The attempt raised an exception.\n{traceback.format_exc().rstrip()}")
             return ending
-    return ending_of(None)
+    return FINISHED
 
 
-def _child(
-    work: Callable[[Heartbeat], object], heartbeat: Heartbeat, sender: Connection, stacks: str, log: Path, configs: Any
-) -> None:
+class NoResult(Exception):
+    """The child process has sent no result, most likely because it died."""
+
+
+class ChildCall:
+    """A function is running in a child process that dies with this one. Its result comes back through a pipe."""
+
+    def __init__(self, function: Callable[[], object], fresh: bool = False) -> None:
+        """Start the function. With `fresh`, or where a fork is not safe, it gets a new interpreter."""
+        context: Any = multiprocessing.get_context("fork" if devices.can_fork() and not fresh else "spawn")
+        self._receiver, sender = multiprocessing.Pipe(duplex=False)
+        self.process = context.Process(target=_send_result, args=(function, sender))
+        self.process.start()
+        sender.close()
+
+    def is_over(self, seconds: float) -> bool:
+        """Wait up to `seconds`, and return whether the child has sent its result or died."""
+        return bool(wait([self._receiver, self.process.sentinel], seconds)) or not self.process.is_alive()
+
+    def result(self, seconds: float | None = None) -> Any:
+        """Return what the function returned, or raise NoResult if nothing comes within `seconds`."""
+        with contextlib.suppress(EOFError, BrokenPipeError):  # the second is how Windows says it
+            if self._receiver.poll(seconds):
+                return self._receiver.recv()
+        raise NoResult
+
+    def close(self, seconds: float | None = None) -> None:
+        """Kill the child, and wait up to `seconds` for it to go."""
+        self.process.kill()
+        self.process.join(seconds)
+        self._receiver.close()
+
+
+def call(function: Callable[[], T]) -> T:
+    """Return `function()`, computed in a child, because a process that has done tensor arithmetic cannot fork safely.
+
+    A HarnessError in the child is raised here.
+    """
+    with contextlib.closing(ChildCall(functools.partial(_result_or_error, function))) as child:
+        try:
+            result = child.result()
+        except NoResult:
+            raise RunError("A helper process died. Check the free memory, and any file that it was to read.") from None
+    if isinstance(result, HarnessError):
+        raise result
+    return result
+
+
+def _result_or_error(function: Callable[[], T]) -> T | HarnessError:
+    try:
+        return function()
+    except HarnessError as problem:
+        return problem
+
+
+def _send_result(function: Callable[[], object], sender: Connection) -> None:
     _bind_to_parent()
-    user_code.CONFIGS.update(configs)  # a spawned process has composed nothing
-    heartbeat.patience = 0
-
-    def attempt() -> None:
-        signals.stop_at_once()
-        work(heartbeat)
-
-    with open(stacks, "a") as file:
-        faulthandler.enable(file)
-        if _DUMP:
-            faulthandler.register(_DUMP, file)
-        ending = reported(attempt, log)
-        signals.handle_all(lambda *_: None)
-        faulthandler.disable()
-    sender.send(ending)
+    sender.send(function())
 
 
 def _bind_to_parent() -> None:
+    """Make this child process die when its parent does, on any platform."""
     parent = multiprocessing.parent_process()
     assert parent
+
+    def exit_after_parent() -> None:
+        parent.join()
+        os._exit(1)
+
     signals.die_with_parent()
     if sys.platform == "win32":
         windows.crash_without_dialogue()
     if sys.platform != "linux":
-        threading.Thread(target=lambda: (parent.join(), os._exit(1)), daemon=True).start()
-    elif os.getppid() != parent.pid:
+        threading.Thread(target=exit_after_parent, daemon=True).start()
+    elif os.getppid() != parent.pid:  # it died before Linux was asked to watch it
         os._exit(1)
 
 
-class Child:
-    def __init__(
-        self, work: Callable[[Heartbeat], object], heartbeat: Heartbeat, log: Path, fresh: bool = False
-    ) -> None:
-        """Start `work`. Unless `fresh`, it is forked where that is safe."""
-        self._heartbeat = heartbeat
-        heartbeat.begun, heartbeat.patience = False, float("inf")  # until the child is up
-        descriptor, self._stacks = tempfile.mkstemp(prefix="harness-stacks-")
-        os.close(descriptor)
-        self._receiver, sender = multiprocessing.Pipe(duplex=False)
-        arguments = work, heartbeat, sender, self._stacks, log, user_code.CONFIGS
-        self._process = _context(fresh).Process(target=_child, args=arguments)
-        with signals.deferred():
-            self._process.start()
-        sender.close()
-        self.stacks = ""
+def Child(*arguments: Any) -> Any:
+    """Return a ForkedChild. This is its former name, until its last caller has moved."""
+    from harness.launch.supervision.forked_child import ForkedChild
 
-    def kill(self) -> None:
-        self._process.kill()
-
-    def wait(self, hang_seconds: float | None, stop: Callable[[], int]) -> Ending:
-        """`stop` gives the signal that the attempt should obey, if any."""
-        try:
-            return self._watch(Watchdog(self._heartbeat, hang_seconds), stop)
-        finally:
-            self.kill()
-            self._process.join(EXIT_SECONDS)
-            self._receiver.close()
-            with contextlib.suppress(OSError):
-                self.stacks = Path(self._stacks).read_text(errors="replace").strip()
-                os.unlink(self._stacks)
-
-    def _watch(self, watchdog: Watchdog, stop: Callable[[], int]) -> Ending:
-        process, heartbeat = self._process, self._heartbeat
-        while not wait([self._receiver, process.sentinel], POLL_SECONDS) and process.is_alive():
-            heartbeat.stop = stop()
-            if heartbeat.stop and not heartbeat.begun:
-                return stopped_by(heartbeat.stop)
-            if watchdog.too_long():
-                if _DUMP:
-                    os.kill(process.pid, _DUMP)
-                    process.join(0.3)
-                return Ending("crashed", f"hang: no progress for {console.duration(watchdog.seconds)}", 1)
-        ending = None
-        with contextlib.suppress(EOFError, BrokenPipeError):  # the second is how Windows says it
-            ending = self._receiver.recv() if self._receiver.poll() else None
-        process.join(EXIT_SECONDS)
-        if ending:
-            return ending
-        if stop() and not heartbeat.begun:  # Ctrl-Break ends a process that is still starting
-            return stopped_by(stop())
-        return Ending("crashed", cause_of_exit(process.exitcode or 0), 1)
-
-
-def _answer(function: Callable[[], object], sender: Connection) -> None:
-    _bind_to_parent()
-    try:
-        sender.send(function())
-    except HarnessError as problem:
-        sender.send(problem)
-
-
-def call(function: Callable[[], T]) -> T:
-    """Compute something in a child, because a process that has done tensor arithmetic cannot fork safely."""
-    receiver, sender = multiprocessing.Pipe(duplex=False)
-    process = _context().Process(target=_answer, args=(function, sender))
-    process.start()
-    sender.close()
-    try:
-        answer = receiver.recv()
-    except (EOFError, BrokenPipeError):
-        raise RunError("A helper process died. Check the free memory, and any file that it was to read.") from None
-    finally:
-        process.kill()
-        process.join()
-    if isinstance(answer, HarnessError):
-        raise answer
-    return answer
+    return ForkedChild(*arguments)

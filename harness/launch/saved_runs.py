@@ -17,8 +17,14 @@ def named_run(resume: Any) -> str | None:
     return None if str(resume).lower() in ("true", "false", "auto", "none", "") else str(resume)
 
 
-def under_torchrun() -> bool:
-    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+def has_other_ranks() -> bool:
+    """Return whether torchrun, or a launcher like it, has started this process as one of several."""
+    return "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1").strip() != "1"
+
+
+def can_join_ranks() -> bool:
+    """Return whether a launcher has given this process a group to join, be it a group of one."""
+    return has_other_ranks() or os.environ.keys() >= {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
 
 
 def trainer_settings(folder: RunFolder) -> Settings:
@@ -26,7 +32,7 @@ def trainer_settings(folder: RunFolder) -> Settings:
     if is_own_loop(settings):
         raise InputError(f"{folder} was made by a script's own loop, and only that script can run it.")
     validate(settings)
-    if not under_torchrun():
+    if not can_join_ranks():
         settings["strategy"] = "single"
     return settings
 

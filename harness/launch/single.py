@@ -1,11 +1,11 @@
-"""`train` for one run: find its folder, lock it, and see it through."""
+"""This module is `train` for one run: it settles the run's config and folder, opens the folder, and trains."""
 
 import contextlib
 import dataclasses
 import functools
 import logging
 import shutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from harness.checkpoint import frozen, manifest, store
@@ -13,8 +13,11 @@ from harness.config import schema
 from harness.config.schema import Config
 from harness.config.settings import differences, settings_of, with_defaults
 from harness.config.validate import validate
-from harness.launch import find, find_mirrored, process, remedies, supervisor
+from harness.launch import find, find_mirrored, process
 from harness.launch.saved_runs import named_run
+from harness.launch.supervision.supervisor import Supervisor
+from harness.launch.supervision.trainer_attempts import InProcessAttempts, TrainerAttempts, warn_of_unused_remedies
+from harness.launch.supervision.trainer_attempts import attempt as attempt
 from harness.record import recipe
 from harness.record.ending import FINISHED, Ending
 from harness.record.folder import RunFolder
@@ -23,9 +26,9 @@ from harness.runtime import console, urls
 from harness.runtime.errors import InputError
 from harness.runtime.heartbeat import Heartbeat
 from harness.runtime.ranks import Ranks
-from harness.training import trainer
 from harness.training.saved import fork_optimizer
 
+# A resume takes these from the run, unless its command sets them.
 _REMEMBERED = (
     "run.data_version",
     "run.mirror",
@@ -39,47 +42,81 @@ _REMEMBERED = (
 )
 
 
+def train(config: Config, folder: RunFolder, supervisor: Supervisor | None = None) -> Ending:
+    """Train the run in `folder` as far as the config says, without other ranks, and return how that ended.
+
+    A sweep passes its own `supervisor`, which also obeys the sweep's stop.
+    """
+    _require_single_process(config)
+    supervisor = supervisor or Supervisor(TrainerAttempts(config, folder))
+    heartbeat = supervisor.attempts.heartbeat
+    with claimed(folder, config, heartbeat) as unfinished:
+        if not unfinished:
+            return FINISHED
+        if not config.recovery.enabled:
+            warn_of_unused_remedies(config)
+            supervisor = Supervisor(InProcessAttempts(config, folder, heartbeat, Ranks()))
+        return supervisor.run()
+
+
+def _require_single_process(config: Config) -> None:
+    if config.strategy != "single" and not config.trainer.virtual_ranks:
+        raise InputError(
+            f"strategy={config.strategy} needs torchrun to start its processes: "
+            f"torchrun --nproc-per-node 2 -m harness train strategy={config.strategy}"
+        )
+
+
 def with_forked_settings(config: Config, typed: Collection[str], in_child: bool) -> Config:
-    """The config with the optimizer settings that a fork takes over. They are part of its identity."""
+    """Return the config with the optimizer settings that a fork inherits, which are part of the fork's identity.
+
+    `typed` are the keys that the command sets. `in_child` reads the parent in a child process, so that this one
+    can still fork.
+    """
     if not config.fork or named_run(config.resume):
         return config
-
-    work = functools.partial(_forked_optimizer, config, typed)
-    return validate({**dataclasses.asdict(config), "optimizer": process.call(work) if in_child else work()})
+    read = functools.partial(_forked_optimizer, config, typed)
+    optimizer = process.call(read) if in_child else read()
+    return validate({**dataclasses.asdict(config), "optimizer": optimizer})
 
 
 def _forked_optimizer(config: Config, typed: Collection[str]) -> dict[str, Any]:
-    with console.showing(logging.ERROR):  # the attempt reads the checkpoint again, and speaks of it
+    with console.showing(logging.ERROR):  # the attempt reads the checkpoint again, and gives its warnings then
         return fork_optimizer.optimizer_settings(config, typed)
 
 
-def locate(
+def choose_run(
     config: Config, typed: Collection[str], interpolated: Collection[str] = (), known: RunFolder | None = None
 ) -> tuple[Config, RunFolder]:
-    """The run's folder, and the config as it is for that run."""
+    """Return the config completed with what the run remembers, and the folder of the run that the command means.
+
+    `known` is the folder in which a requeued job has trained before.
+    """
     if config.run.mirror or urls.is_url(config.resume):
         resuming = dataclasses.replace(config, resume="auto") if known else config
-        config, folder, copy = find_mirrored.folder_for(resuming, interpolated)
+        config, folder, settings_source = find_mirrored.folder_for(resuming, interpolated)
     else:
-        folder = copy = known or find.folder_for(config, interpolated)
-    return _with_remembered(config, copy, typed), folder
+        folder = settings_source = known or find.folder_for(config, interpolated)
+    return _with_remembered(config, settings_source, typed), folder
 
 
 def _with_remembered(config: Config, folder: RunFolder, typed: Collection[str]) -> Config:
-    """A command that is silent on what to keep, or where to send it, must not undo what the run was told."""
+    """Return the config with the run's saved retention, mirror and trackers, where the command is silent on them."""
     if not folder.is_run():
         return config
-    settings, saved, usual = dataclasses.asdict(config), with_defaults(recipe.settings_of(folder)), with_defaults({})
+    settings = dataclasses.asdict(config)
+    saved = with_defaults(recipe.settings_of(folder))
+    defaults = with_defaults({})
     for name in _REMEMBERED:
         section, key = name.split(".")
-        if name not in typed and settings[section][key] == usual[section][key]:
+        if name not in typed and settings[section][key] == defaults[section][key]:
             settings[section][key] = saved[section][key]
     return validate(settings)
 
 
 @contextlib.contextmanager
 def claimed(folder: RunFolder, config: Config, heartbeat: Heartbeat) -> Iterator[bool]:
-    """Hold the folder's lock and its mirror, with a run in them. Gives whether there is anything left to train."""
+    """Open the run for writing, with a fork's parent ready, and yield whether there is anything left to train."""
     existed = folder.is_run()
 
     def refuse_newcomer() -> None:
@@ -96,7 +133,11 @@ def claimed(folder: RunFolder, config: Config, heartbeat: Heartbeat) -> Iterator
         check=refuse_newcomer,
     )
     with opened, parent_at_step(config, folder):
-        yield not _is_done(folder, config)
+        finished = _has_nothing_to_train(folder, config)
+        if finished:
+            last = folder.history()[-1]
+            console.say(f"Run {folder} on {last.device} is already finished, at step {last.end_step}.")
+        yield not finished
 
 
 @contextlib.contextmanager
@@ -112,59 +153,13 @@ def parent_at_step(config: Config, folder: RunFolder) -> Iterator[None]:
         shutil.rmtree(folder.fork_source, ignore_errors=True)
 
 
-def _is_done(folder: RunFolder, config: Config) -> bool:
+def _has_nothing_to_train(folder: RunFolder, config: Config) -> bool:
+    """Return whether the run has finished at the length that the config asks for, with a good last checkpoint."""
     if not find.is_finished(folder) or differences(recipe.settings_of(folder), settings_of(config), schema.LENGTH):
         return False
-    last = folder.history()[-1]
+    last_step = folder.history()[-1].end_step or 0
     try:
-        if frozen.faults(folder.checkpoints, store.verify(folder.checkpoints, last.end_step or 0, folder.vet())):
-            return False
+        checkpoint = store.verify(folder.checkpoints, last_step, folder.check_owner())
+        return not frozen.faults(folder.checkpoints, checkpoint)
     except manifest.Damaged:
         return False
-    console.say(f"Run {folder} on {last.device} is already finished, at step {last.end_step}.")
-    return True
-
-
-def attempt(
-    folder: RunFolder,
-    config: Config,
-    heartbeat: Heartbeat,
-    after_step: Callable[[trainer.Trainer], object] | None = None,
-    quiet: bool = False,
-) -> None:
-    with console.showing(logging.ERROR) if quiet else contextlib.nullcontext():
-        trainer.train(config, folder, heartbeat, Ranks(), after_step)
-
-
-def require_single(config: Config) -> None:
-    if config.strategy != "single" and not config.trainer.virtual_ranks:
-        raise InputError(
-            f"strategy={config.strategy} needs torchrun to start its processes: "
-            f"torchrun --nproc-per-node 2 -m harness train strategy={config.strategy}"
-        )
-
-
-def train(config: Config, folder: RunFolder, watcher: supervisor.Supervisor | None = None) -> Ending:
-    require_single(config)
-    watcher = watcher or supervisor.Supervisor(config, folder, functools.partial(attempt, folder))
-    with claimed(folder, config, watcher.heartbeat) as unfinished:
-        if not unfinished:
-            return FINISHED
-        if config.recovery.enabled:
-            return watcher.run()
-        unsupervised(config)
-        return crash_shown(process.reported(lambda: attempt(folder, config, watcher.heartbeat), folder.log), folder)
-
-
-def unsupervised(config: Config) -> None:
-    for key in ("max_micro_batches", "fallback_device"):
-        if getattr(config.recovery, key) is not None:
-            console.warn(f"recovery.{key} has no effect here: it needs the supervisor, and a single process.")
-
-
-def crash_shown(ending: Ending, folder: RunFolder) -> Ending:
-    if ending.state == "crashed":
-        how = folder.resume_command()
-        remedy = remedies.FOR_FAULT.get(ending.fault, f"To continue: {how}")
-        console.error(f"The attempt crashed ({ending.cause}). {remedy}")
-    return ending

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import json
 import os
 import signal
@@ -21,7 +20,8 @@ from harness.config.compose import Composer
 from harness.config.settings import flatten, override
 from harness.config.validate import resolve, validate
 from harness.launch import saved_runs, single
-from harness.launch.supervisor import Supervisor
+from harness.launch.supervision.supervisor import Supervisor
+from harness.launch.supervision.trainer_attempts import TrainerAttempts
 from harness.record import status
 from harness.record.ending import Ending, ending_of
 from harness.record.folder import RunFolder
@@ -105,9 +105,9 @@ class Job:
         flat = flatten(dataclasses.asdict(config))
         config.run.sweep = {key: flat.get(key, value) for key, value in record.values.items()}
         earlier = [RunFolder(Path(one.folder)) for one in self.desk.records(record.number) if one.folder]
-        config, folder = single.locate(config, typed, known=next(iter(earlier), None))  # a requeued job was here before
+        config, folder = single.choose_run(config, typed, known=next(iter(earlier), None))  # a requeued job was here before
         self.desk.write(record := dataclasses.replace(record, folder=str(folder)))
-        watcher = Supervisor(config, folder, functools.partial(single.attempt, folder), self.desk.stopped)
+        watcher = Supervisor(TrainerAttempts(config, folder), self.desk.stopped)
         ending = single.train(config, folder, watcher)
         return record, ending, watcher.signals.seen | {ending.status - 128}
 
@@ -153,7 +153,7 @@ def run(composer: Composer, overrides: Sequence[str]) -> tuple[list[JobRecord], 
 
 
 def _require_sweepable(composed: DictConfig, swept: set[str]) -> None:
-    if saved_runs.under_torchrun():
+    if saved_runs.has_other_ranks():
         raise InputError("A sweep cannot run under torchrun. Start one torchrun for each job.")
     if composed.run.dir is not None or saved_runs.named_run(composed.resume) or swept & {"run.dir", "resume"}:
         raise InputError("Each job of a sweep has a folder of its own. Use run.root, and resume=true or auto.")

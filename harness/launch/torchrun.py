@@ -1,4 +1,4 @@
-"""`train` as one rank among those that torchrun started. Its agent is the supervisor."""
+"""This module is `train` as one of the ranks that torchrun started. torchrun's agent restarts them after a crash."""
 
 import contextlib
 import dataclasses
@@ -14,8 +14,10 @@ import torch.distributed as dist
 
 from harness.config.schema import Config
 from harness.config.validate import validate
-from harness.launch import process, single
-from harness.launch.saved_runs import named_run, trainer_settings
+from harness.launch import saved_runs, single
+from harness.launch.supervision.child import POLL_SECONDS
+from harness.launch.supervision.supervisor import Supervisor
+from harness.launch.supervision.trainer_attempts import InProcessAttempts, warn_of_unused_remedies
 from harness.record import code_record
 from harness.record.ending import FINISHED, Ending, ending_of
 from harness.record.folder import RunFolder, runs_under
@@ -23,31 +25,42 @@ from harness.run import provenance
 from harness.runtime import console, signals
 from harness.runtime import ranks as ranks_module
 from harness.runtime.errors import HarnessError, InputError
-from harness.runtime.heartbeat import Heartbeat, Watchdog
-from harness.training import trainer
+from harness.runtime.heartbeat import FOREVER, Heartbeat, Watchdog
 
-WEEK = 7 * 24 * 3600.0
+# The watchdog can tell slow work from a hang, and a collective's own timeout cannot. So that one is out of the way.
+COLLECTIVE_TIMEOUT_SECONDS = 7 * 24 * 3600.0
+
+
+def is_meant(config: Config) -> bool:
+    """Return whether this process is to train as a rank of a group, and not as a single supervised process.
+
+    Job launchers set RANK=0 and WORLD_SIZE=1 for a lone process too. That one is a rank only if its config asks.
+    """
+    wants_group = config.strategy != "single" or bool(config.trainer.virtual_ranks)
+    return saved_runs.has_other_ranks() or (wants_group and saved_runs.can_join_ranks())
 
 
 def train(config: Config, typed: Collection[str], interpolated: Collection[str]) -> Ending:
-    if config.trainer.virtual_ranks:  # which share the work themselves
+    """Join the other ranks, train the run that rank 0 chooses and opens, and return how that ended."""
+    if config.trainer.virtual_ranks:  # they share the work themselves
         config = dataclasses.replace(config, strategy="ddp")
     if config.strategy == "single":
         raise InputError("Under torchrun, say how the ranks share the work: add strategy=ddp or strategy=fsdp.")
     signals.die_with_parent()  # a rank that outlived its agent would hold the lock
     faulthandler.enable()
-    # The watchdog below can tell slow work from a hang. A collective's own timeout cannot.
-    ranks, heartbeat = ranks_module.join(config.device, WEEK), Heartbeat()
+    ranks = ranks_module.join(config.device, COLLECTIVE_TIMEOUT_SECONDS)
+    heartbeat = Heartbeat()
     with contextlib.ExitStack() as stack:
         stack.enter_context(console.showing(logging.INFO if ranks.leads else logging.ERROR))
         if str(config.resume).lower() == "false" and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)):
             console.warn("torchrun may restart the ranks, and each time they would start anew. Add resume=auto.")
-        single.unsupervised(config)
+        warn_of_unused_remedies(config)
 
         def claim() -> tuple[Config, RunFolder, bool]:
             settled = single.with_forked_settings(_as_launched(config), typed, in_child=False)
-            settled, folder = single.locate(settled, typed, interpolated)
-            return settled, folder, stack.enter_context(single.claimed(folder, settled, heartbeat))
+            settled, folder = single.choose_run(settled, typed, interpolated)
+            unfinished = stack.enter_context(single.claimed(folder, settled, heartbeat))
+            return settled, folder, unfinished
 
         try:
             settled, folder, unfinished = ranks.on_rank0(claim)
@@ -56,38 +69,44 @@ def train(config: Config, typed: Collection[str], interpolated: Collection[str])
         except HarnessError as problem:
             if ranks.leads:
                 raise
-            return ending_of(problem)
+            return ending_of(problem)  # rank 0 shows the message
         ending = FINISHED
         if unfinished:
             if config.recovery.enabled:
-                threading.Thread(target=_watch, args=(heartbeat, config.recovery.hang_seconds), daemon=True).start()
-            log = folder.log if ranks.leads else None
-            ending = process.reported(lambda: trainer.train(settled, folder, heartbeat, ranks), log)
-            heartbeat.patience = float("inf")
+                watch = (heartbeat, config.recovery.hang_seconds)
+                threading.Thread(target=_exit_on_hang, args=watch, daemon=True).start()
+            ending = Supervisor(InProcessAttempts(settled, folder, heartbeat, ranks)).run()
+            heartbeat.patience = FOREVER  # the last upload may take any time
     if ending.state in ("finished", "stopped"):
         signals.handle_all(lambda *_: None)  # the agent ends the others as soon as one rank has left
         dist.destroy_process_group()
-    return single.crash_shown(ending, folder)
+    return ending
 
 
 def _as_launched(config: Config) -> Config:
-    """torchrun restarts the whole command. Its run goes on with the config and code that it had, not with edits."""
+    """Return the run's saved config and code if torchrun has restarted this command, and otherwise `config`.
+
+    torchrun restarts the whole command, which would take up any file that was edited meanwhile.
+    """
     if str(config.resume).lower() == "false":
         return config
-    home = Path(named_run(config.resume) or config.run.dir or Path(config.run.root, config.name)).expanduser()
+    home = Path(saved_runs.named_run(config.resume) or config.run.dir or Path(config.run.root, config.name))
     launch = provenance.command()["launch"]
-    for folder in runs_under(home):
-        if [one.origin.get("launch") for one in folder.history()[-1:]] == [launch] and code_record.is_whole(folder):
-            saved = validate({**trainer_settings(folder), "resume": str(folder), "code": "recorded"})
-            saved.trainer.stop_at, saved.trainer.max_time = config.trainer.stop_at, config.trainer.max_time
+    for folder in runs_under(home.expanduser()):
+        attempts = folder.history()
+        if attempts and attempts[-1].origin.get("launch") == launch and code_record.is_whole(folder):
+            saved = validate({**saved_runs.trainer_settings(folder), "resume": str(folder), "code": "recorded"})
+            saved.trainer.stop_at = config.trainer.stop_at
+            saved.trainer.max_time = config.trainer.max_time
             return saved
     return config
 
 
-def _watch(heartbeat: Heartbeat, seconds: float | None) -> None:
-    watchdog = Watchdog(heartbeat, seconds)
+def _exit_on_hang(heartbeat: Heartbeat, hang_seconds: float | None) -> None:
+    """End this rank once it has made no progress for `hang_seconds`, so that the agent restarts the group."""
+    watchdog = Watchdog(heartbeat, hang_seconds)
     while not watchdog.too_long():
-        time.sleep(process.POLL_SECONDS)
+        time.sleep(POLL_SECONDS)
     console.error(f"Rank {os.environ['RANK']} has hung: no progress for {console.duration(watchdog.seconds)}.")
     faulthandler.dump_traceback()
     os._exit(1)

@@ -1,4 +1,4 @@
-"""What a supervisor loads after a crash, so that each attempt that it forks from then on has it already."""
+"""This module loads data and libraries into the supervisor after a crash, so that later forks start with them."""
 
 import contextlib
 import importlib
@@ -10,7 +10,10 @@ from harness.training.inputs import datasets
 
 
 def load(config: Config, heartbeat: Heartbeat) -> None:
-    """Whatever fails here fails again in the attempt, which reports it."""
+    """Decode the built-in images, and import the slow libraries that the crashed attempt used.
+
+    Errors are ignored: whatever fails here fails again in the attempt, which reports it.
+    """
     if not devices.can_fork():
         return
     with contextlib.suppress(Exception):

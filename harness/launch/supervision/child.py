@@ -1,0 +1,66 @@
+"""This module watches one attempt's process: it passes a stop on, notices a hang, and learns how the attempt ended."""
+
+import abc
+from collections.abc import Callable
+
+from harness.record.ending import Ending
+from harness.runtime import console
+from harness.runtime.heartbeat import Heartbeat, Watchdog
+
+POLL_SECONDS = 0.1
+EXIT_SECONDS = 10.0  # a process that has lost its device may never finish exiting
+
+PendingStop = Callable[[], int]  # returns the number of the stop signal that has arrived, or 0
+
+
+class Child(abc.ABC):
+    """A child is a started attempt that shares a heartbeat with this process. It is forked, or is a command."""
+
+    def __init__(self, heartbeat: Heartbeat) -> None:
+        self._heartbeat = heartbeat
+
+    def wait(self, hang_seconds: float | None, pending_stop: PendingStop) -> Ending:
+        """Watch the attempt until it ends, or makes no progress for `hang_seconds`. Its process is gone afterwards."""
+        heartbeat = self._heartbeat
+        watchdog = Watchdog(heartbeat, hang_seconds)
+        try:
+            while self._is_still_running():
+                heartbeat.stop = pending_stop()
+                if heartbeat.stop:
+                    self._stop_unless_saving(heartbeat.stop)
+                if not self._owes_progress():
+                    watchdog = Watchdog(heartbeat, hang_seconds)
+                if watchdog.too_long():
+                    self._dump_stacks()
+                    return Ending("crashed", f"hang: no progress for {console.duration(watchdog.seconds)}", 1)
+            return self._ending(pending_stop())
+        finally:
+            self._close()
+
+    @abc.abstractmethod
+    def kill(self) -> None:
+        """End the process at once."""
+
+    @abc.abstractmethod
+    def _is_still_running(self) -> bool:
+        """Wait up to POLL_SECONDS for the attempt to end, and return whether it goes on."""
+
+    @abc.abstractmethod
+    def _stop_unless_saving(self, number: int) -> None:
+        """End the process for signal `number`, unless it is training, and so will save and stop by itself."""
+
+    def _owes_progress(self) -> bool:
+        """Return whether a silent heartbeat now means a hang."""
+        return True
+
+    @abc.abstractmethod
+    def _dump_stacks(self) -> None:
+        """Have the hung process write out its threads' stacks."""
+
+    @abc.abstractmethod
+    def _ending(self, stop_signal: int) -> Ending:
+        """Return how the attempt ended, from what it reported or else from its exit status."""
+
+    @abc.abstractmethod
+    def _close(self) -> None:
+        """Kill the process if it is still there, and release what was shared with it."""
