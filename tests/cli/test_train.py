@@ -4,8 +4,11 @@ import pytest
 import torch
 
 from support import (
+    assert_same,
     harness,
     refused,
+    seams,
+    tiny,
 )
 
 WRONG = {
@@ -53,3 +56,21 @@ def test_an_absent_device_says_what_to_install():
     assert "device=xpu is not available" in text and "Intel's GPU driver" in text and "device=cpu" in text
     assert "Intel's GPU driver" in harness("doctor").text
     assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize("meeting", [{}, {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1", "LOCAL_RANK": "0"}])
+def test_a_lone_process_that_its_launcher_calls_rank_0_of_1_is_supervised(meeting, straight):
+    tiny("run", RANK="0", WORLD_SIZE="1", FAULTS="segfault@13", **meeting)
+    assert seams("run") == ["exact"]
+    assert_same("run", straight())
+
+
+def test_a_lone_process_with_nowhere_to_meet_is_told_that_ddp_needs_torchrun():
+    assert "needs torchrun" in refused("train", "strategy=ddp", RANK="0", WORLD_SIZE="1")
+
+
+def test_one_rank_under_torchrun_trains_with_a_strategy_or_without():
+    tiny("ddp", "strategy=ddp", ranks=1)
+    tiny("single", ranks=1)
+    assert '"strategy": "ddp"' in Path("ddp/attempts.jsonl").read_text()
+    assert_same("ddp", "single")

@@ -4,7 +4,6 @@ import os
 import pty
 import shutil
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -19,8 +18,6 @@ from support import (
     harness,
     kept,
     manifest,
-    meeting,
-    python,
     refused,
     rows,
     seams,
@@ -64,37 +61,41 @@ def test_the_drill_passes_a_sound_script_and_names_what_another_forgot():
     assert not Path("run").exists() and not Path("done").exists()
 
 
-def torchrun(ranks, *words):
-    return "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *meeting(), *words
+def test_run_warns_of_a_script_without_a_run_while_it_is_still_going():
+    Path("plain.py").write_text("import os, time\nwhile not os.path.exists('go'):\n    time.sleep(0.01)\n")
+    command = Command("run", "--hang-seconds", "0.2", "plain.py")
+    wait_until(lambda: "no harness.Run yet" in command.text, 30)
+    Path("go").touch()
+    text = command.ends().text
+    assert text.count("no harness.Run yet") == 1 and "nothing to supervise" in text
 
 
 @pytest.mark.parametrize(("strategy", "ranks"), [("ddp", 3), ("fsdp", 2)])
 def test_ranks_resume_exactly_each_with_its_own_totals(strategy, ranks):
     script = PROJECT / "ranks_loop.py"
-    python(*torchrun(ranks, script, strategy, "straight"))
-    python(*torchrun(ranks, script, strategy, "run"), FAULTS="kill@4", FAULTY_RANK="1", status=1)
-    python(*torchrun(ranks, script, strategy, "run"), WORKERS="1")
+    harness(script, strategy, "straight", ranks=ranks)
+    harness(script, strategy, "run", ranks=ranks, FAULTS="kill@4", FAULTY_RANK="1", status=1)
+    harness(script, strategy, "run", ranks=ranks, WORKERS="1")
     assert_same("run", "straight")
     state = manifest("run")["state"]
     assert seams("run") == ["exact"] and state["totals"] != state["_rank1_totals"]
 
 
 def test_three_ranks_with_plain_ddp_are_told_what_to_change():
-    assert "give it find_unused_parameters=True" in python(
-        *torchrun(3, PROJECT / "ranks_loop.py", "ddp", "run"), PLAIN="1"
-    )
+    text = harness(PROJECT / "ranks_loop.py", "ddp", "run", ranks=3, PLAIN="1").text
+    assert "give it find_unused_parameters=True" in text
 
 
 @pytest.mark.long
 def test_the_gpt_example_on_two_ranks_survives_three_kills():
-    words = (ROOT / "examples/gpt.py", ROOT / "README.md", "120")
-    python(*torchrun(2, *words))
+    argv = (ROOT / "examples/gpt.py", ROOT / "README.md", "120")
+    harness(*argv, ranks=2)
     shutil.move("runs/gpt", "straight")
     for step in (23, 54, 87):
-        with subprocess.Popen([sys.executable, *torchrun(2, *words)]) as agent:
-            wait_until(lambda step=step: len(rows("runs/gpt")) >= step)
-            agent.kill()
-    python(*torchrun(2, *words))
+        agent = Command(*argv, ranks=2)
+        wait_until(lambda step=step: len(rows("runs/gpt")) >= step)
+        agent.end_group(), agent.wait()
+    harness(*argv, ranks=2)
     assert_same("runs/gpt", "straight")
     assert len(seams("runs/gpt")) == 3 and "broken" not in seams("runs/gpt")
 

@@ -135,19 +135,39 @@ def test_optuna_gets_each_jobs_score_and_continues_from_its_storage():
     assert "This search begins again" in harness(*search).text
 
 
-@pytest.mark.slow
-def test_a_submitit_job_that_is_preempted_saves_and_its_requeue_continues(straight):
+def signalled_submitit_job(number, slurm_state):
+    """Start a sweep of one job, and signal it at step 9. Slurm's accounting gives the job's state as `slurm_state`."""
+    Path("bin").mkdir()
+    Path("bin/sacct").write_text(f"#!/bin/sh\necho '76|CANCELLED by 1000'\necho '77|{slurm_state}'\n")
+    Path("bin/sacct").chmod(0o755)
+    slurm = {"SLURM_JOB_ID": "77", "PATH": f"{Path('bin').absolute()}{os.pathsep}{os.environ['PATH']}"}
     launcher = ("hydra/launcher=submitit_local", "hydra.launcher.timeout_min=10")
-    process = in_background("train", "-m", *TINY, "+model.classes=4", *launcher, "resume=auto", FAULTS="wait@9")
-    try:
-        attempt = waiting_process()
-        job = int(Path(f"/proc/{attempt}/stat").read_text().rpartition(")")[2].split()[1])
-        for pid in (job, attempt):  # as Slurm signals every process of a step
-            os.kill(pid, signal.SIGUSR2)
-        Path("go").touch()
-        assert process.wait(200) == 0
-    finally:
-        process.kill()
+    command = Command("train", "-m", *TINY, "+model.classes=4", *launcher, "resume=auto", FAULTS="wait@9", **slurm)
+    attempt = waiting_process()
+    job = int(Path(f"/proc/{attempt}/stat").read_text().rpartition(")")[2].split()[1])
+    for pid in (job, attempt):  # as Slurm signals every process of a step
+        os.kill(pid, number)
+    Path("go").touch()
+    return command
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["SIGUSR2", "SIGTERM"])
+def test_a_submitit_job_that_is_preempted_saves_and_its_requeue_continues(name, straight):
+    signalled_submitit_job(getattr(signal, name), "RUNNING").ends(0)
     first, second = status("runs/tiny/job")["attempts"]
-    assert (first["ended"], first["end_step"], second["start_step"]) == ("SIGUSR2", 9, 9)
+    assert (first["ended"], first["end_step"], second["start_step"]) == (name, 9, 9)
     assert_same("runs/tiny/job", straight())
+
+
+@pytest.mark.slow
+def test_a_submitit_job_that_is_cancelled_saves_and_is_not_requeued():
+    signalled_submitit_job(signal.SIGTERM, "CANCELLED by 1000").ends(1)
+    (only,) = status("runs/tiny/job")["attempts"]
+    assert (only["ended"], kept("runs/tiny/job")[-1]) == ("SIGTERM", 9)
+
+
+def test_a_sweep_runs_under_a_launcher_that_names_one_rank():
+    harness("train", "-m", *TINY, "seed=0", RANK="0", WORLD_SIZE="1")
+    assert kept("runs/tiny/job")[-1] == 21
+    assert "cannot run under torchrun" in refused("train", "-m", *TINY, RANK="0", WORLD_SIZE="2")

@@ -24,15 +24,20 @@ FOR_FAULT: dict[Fault | None, str] = {
 }
 
 
+def most_micro_batches(config: Config) -> int:
+    """Return the number of micro-batches at which each has a single sample."""
+    return config.data["batch_size"] // (config.trainer.virtual_ranks or 1)
+
+
 def command_that_fits(config: Config, folder: RunFolder, heartbeat: Heartbeat, pending_stop: PendingStop) -> str:
     """Return advice that names a number of micro-batches which fits in memory, or else general advice.
 
     The number is doubled, and a few steps are tried with it in a new process, until the device takes them.
     """
     count = config.trainer.micro_batches
-    batch_size = config.data["batch_size"]
-    while count < batch_size and not pending_stop():
-        count = min(2 * count, batch_size)
+    most = most_micro_batches(config)
+    while count < most and not pending_stop():
+        count = min(2 * count, most)
         console.say(f"Trying whether trainer.micro_batches={count} would fit.")
         candidate = dataclasses.replace(config, trainer=dataclasses.replace(config.trainer, micro_batches=count))
         child = ForkedChild(functools.partial(_try_quietly, candidate), heartbeat, folder.log)

@@ -35,7 +35,7 @@ class ScriptAttempts(Attempts):
         cwd: str | None = None,
         code: Path | None = None,
     ) -> None:
-        """`argv` is what follows `python`. With `orders` for a scratch run, the script's own output is shown only if it fails.
+        """`argv` is what follows `python`. `orders` make it a scratch run, whose output is shown only if it fails.
 
         `code` is the index of a run's recorded code, which is then run in place of the files on disk.
         """

@@ -166,8 +166,8 @@ class TrainerAttempts(Attempts):
     def _split_batches_further(self) -> bool:
         """Double `trainer.micro_batches` if `recovery.max_micro_batches` allows it, and return whether it grew."""
         config = self._config
-        samples_per_rank = config.data["batch_size"] // (config.trainer.virtual_ranks or 1)
-        count = min(2 * config.trainer.micro_batches, config.recovery.max_micro_batches or 1, samples_per_rank)
+        allowed = min(config.recovery.max_micro_batches or 1, remedies.most_micro_batches(config))
+        count = min(2 * config.trainer.micro_batches, allowed)
         if count <= config.trainer.micro_batches:
             return False
         console.warn(
