@@ -60,7 +60,7 @@ def test_an_absent_device_says_what_to_install():
 
 @pytest.mark.parametrize("meeting", [{}, {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1", "LOCAL_RANK": "0"}])
 def test_a_lone_process_that_its_launcher_calls_rank_0_of_1_is_supervised(meeting, straight):
-    tiny("run", RANK="0", WORLD_SIZE="1", FAULTS="segfault@13", **meeting)
+    tiny("run", RANK="0", WORLD_SIZE="1", FAULTS="segfault@13", FAULTY_RANK="0", **meeting)
     assert seams("run") == ["exact"]
     assert_same("run", straight())
 
