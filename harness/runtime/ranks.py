@@ -1,17 +1,19 @@
-"""The processes that train one run together. A single process is a group of one."""
+"""Let the processes that train one run agree and exchange values. A single process is a group of one."""
 
+import contextlib
+import dataclasses
 import datetime
 import os
 import secrets
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from harness.runtime import torch_private
+from harness.runtime import network, torch_private
 from harness.runtime.errors import HarnessError, RunError
 from harness.runtime.hardware import devices
 
@@ -20,34 +22,39 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Ranks:
+    """Ranks is this process's place among those of a run. All of them must call its collectives in the same order."""
+
     rank: int = 0
     size: int = 1
     local_rank: int | None = None
     local_size: int = 1
     host_group: Any = None  # gloo, so that agreeing on something never waits for the device
+    timeout: datetime.timedelta | None = None  # of a collective; None means that of the script's own process group
 
     @property
     def leads(self) -> bool:
+        """Whether this is rank 0, which writes the run's files."""
         return self.rank == 0
 
     def on_rank0(self, decision: Callable[[], T]) -> T:
-        """Let rank 0 decide for all. Its error is everyone's error."""
+        """Call `decision` on rank 0 alone, and return its result on every rank. Its error is raised on every rank."""
         if self.size == 1:
             return decision()
-        box: list[Any] = [None]
+        outcome: list[Any] = [None]
         if self.leads:
             try:
-                box = [decision()]
+                outcome = [decision()]
             except HarnessError as problem:
-                box = [problem]
+                outcome = [problem]
             except OSError as problem:
-                box = [RunError(str(problem))]
-        dist.broadcast_object_list(box, 0, self.host_group)
-        if isinstance(box[0], HarnessError):
-            raise box[0]
-        return box[0]
+                outcome = [RunError(str(problem))]
+        dist.broadcast_object_list(outcome, 0, self.host_group)
+        if isinstance(outcome[0], HarnessError):
+            raise outcome[0]
+        return outcome[0]
 
     def all_reduce_max(self, *values: int) -> Sequence[int]:
+        """Return the largest of each value over all ranks. For flags, that says whether any rank has set it."""
         if self.size == 1:
             return values
         tensor = torch.tensor(values)
@@ -55,6 +62,7 @@ class Ranks:
         return tensor.tolist()
 
     def gather(self, value: T) -> list[T]:
+        """Return every rank's value, in the order of the ranks."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -71,42 +79,60 @@ class Ranks:
 
     def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
         """Overwrite the tensors with those of rank 0."""
-        if self.size > 1 and (listed := list(tensors)):
+        if self.size == 1:
+            return
+        listed = list(tensors)
+        if listed:
             torch_private.broadcast_together(listed)
 
     def new_host_group(self) -> "Ranks":
-        """The same ranks with a group of their own, which collectives in another thread need."""
-        return Ranks(self.rank, self.size, self.local_rank, self.local_size, dist.new_group(backend="gloo"))
+        """Return the same ranks with a gloo group of their own, which collectives in another thread need."""
+        with _connecting_gloo():
+            group = dist.new_group(backend="gloo", timeout=self.timeout or torch_private.default_group_timeout())
+        return dataclasses.replace(self, host_group=group)
 
 
 def join(device_name: str, patience: float) -> Ranks:
     """Meet the other processes that torchrun started. A collective fails after `patience` seconds."""
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     device = devices.resolve(device_name, local_rank)
     devices.select(device)
+    backend = devices.backend(device)
     timeout = datetime.timedelta(seconds=patience)
     store, rank, size = next(dist.rendezvous("env://"))
-    fresh = dist.PrefixStore(_agree_on_name(store, rank, size), store)
-    dist.init_process_group(devices.backend(device), store=fresh, rank=rank, world_size=size, timeout=timeout)
-    host_group = dist.new_group(backend="gloo", timeout=timeout)
-    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return Ranks(rank, size, local_rank, local_size, host_group)
+    fresh_store = dist.PrefixStore(_agree_on_name(store, rank, size), store)
+    with _connecting_gloo() if backend == "gloo" else contextlib.nullcontext():
+        dist.init_process_group(backend, store=fresh_store, rank=rank, world_size=size, timeout=timeout)
+    return Ranks(rank, size, local_rank, local_size, timeout=timeout).new_host_group()
+
+
+@contextlib.contextmanager
+def _connecting_gloo() -> Iterator[None]:
+    """Surround the creation of a gloo group: choose its interface first, and explain a failure to connect."""
+    network.choose_interface()
+    try:
+        yield
+    except RuntimeError as problem:
+        cause = str(problem).partition("\n")[0].strip().removesuffix(".")
+        raise RunError(f"The ranks could not connect to each other: {cause}.\n{network.remedy()}") from None
 
 
 def _agree_on_name(store: dist.Store, rank: int, size: int) -> str:
-    """A name that these ranks share, and no earlier ones did.
+    """Return a random name that these ranks share, and that the ranks of no earlier restart had.
 
-    torchrun's store outlives a restart, with the addresses of the dead in it. Its restart count is no
-    help, since each agent has its own.
+    torchrun's store outlives a restart, and still holds the addresses of the dead ranks. Its restart count is no
+    help, since each agent has its own. So each rank posts a new token, and rank 0 answers that token with its own.
     """
-    mine = secrets.token_hex(8)
+    token = secrets.token_hex(8)
     if rank:
-        store.set(f"harness/hello/{rank}", mine)
-        name = store.get(f"harness/answer/{mine}").decode()
+        store.set(f"harness/hello/{rank}", token)
+        name = store.get(f"harness/answer/{token}").decode()
         store.add(f"harness/heard/{name}", 1)
         return name
-    while store.add(f"harness/heard/{mine}", 0) < size - 1:
-        for other in range(1, size):
-            store.set(f"harness/answer/{store.get(f'harness/hello/{other}').decode()}", mine)
+    while store.add(f"harness/heard/{token}", 0) < size - 1:
+        for other_rank in range(1, size):
+            other_token = store.get(f"harness/hello/{other_rank}").decode()
+            store.set(f"harness/answer/{other_token}", token)
         time.sleep(0.02)
-    return mine
+    return token

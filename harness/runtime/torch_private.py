@@ -1,8 +1,9 @@
-"""PyTorch's private names, each with the reason for using it. A test fails when one of them changes.
+"""Keep PyTorch's private names in one place, each with the reason for using it. A test fails when one changes.
 
 Two more are with the formats that they belong to: `checkpoint/foreign/formats.py` and `checkpoint/shards.py`.
 """
 
+import datetime
 from typing import Any
 
 import torch
@@ -11,15 +12,19 @@ from torch import nn
 from torch.utils import _pytree
 
 # The one walk over nested containers that knows the classes that libraries register, such as transformers' outputs.
-tree_map, tree_map_only, tree_leaves = _pytree.tree_map, _pytree.tree_map_only, _pytree.tree_leaves
+tree_map = _pytree.tree_map
+tree_map_only = _pytree.tree_map_only
+tree_leaves = _pytree.tree_leaves
 
 # One kernel for a whole list of tensors. PyTorch documents them, and its own optimizers and EMA rest on them.
-lerp_all, copy_all, multiply_all = torch._foreach_lerp_, torch._foreach_copy_, torch._foreach_mul_
+lerp_all = torch._foreach_lerp_
+copy_all = torch._foreach_copy_
+multiply_all = torch._foreach_mul_
 
-# Its subclasses share no public base, and other libraries add their own.
+# The batch normalization classes share no public base, and other libraries add their own.
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
-# The attribute under which torch.compile keeps a module, which so turns up in its state's keys.
+# The attribute under which torch.compile keeps a module, and which therefore turns up in its state's keys.
 COMPILED = "_orig_mod"
 
 # Schedulers mark their optimizer with this, to warn of being called in the wrong order. It is not state.
@@ -27,56 +32,75 @@ STEP_MARK = "_opt_called"
 
 
 def has_xpu_build() -> bool:
-    """The other backends have `is_built`."""
+    """Return whether PyTorch was built with XPU support. Only the other backends have a public `is_built`."""
     return torch.xpu._is_compiled()
 
 
 def cpu_has_bf16() -> bool:
-    """`get_cpu_capability` says AVX512 with or without these instructions."""
+    """Return whether the CPU has bf16 instructions. The public `get_cpu_capability` says AVX512 either way."""
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 def broadcast_together(tensors: list[torch.Tensor]) -> None:
-    """From rank 0, in one message for each dtype, as DDP does it. The public call takes one tensor."""
+    """Broadcast tensors from rank 0 in one message for each dtype, as DDP does. The public call takes one tensor."""
     dist._broadcast_coalesced(dist.group.WORLD, tensors, 1 << 26, 0)  # type: ignore[arg-type]
 
 
+def default_group_timeout() -> datetime.timedelta | None:
+    """Return the time-out that `init_process_group` was given, if its backend tells. New groups do not inherit it."""
+    group: Any = dist.group.WORLD
+    try:
+        return group._get_backend(group._device_types[0]).options._timeout
+    except (AttributeError, IndexError, RuntimeError):
+        return None
+
+
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Its indices and values. The public calls demand coalescing first, which would change later sums."""
+    """Return a sparse tensor's indices and values. The public calls need it coalesced, which changes later sums."""
     return tensor._indices(), tensor._values()
 
 
 def unsaved_buffers(module: nn.Module) -> dict[str, Any]:
-    """Its own that are left out of `state_dict`."""
+    """Return the module's own buffers that are not persistent, and that `state_dict` therefore leaves out."""
     return {name: getattr(module, name) for name in sorted(module._non_persistent_buffers_set)}
 
 
 def is_buffer(module: nn.Module, name: str) -> bool:
-    """`named_buffers` leaves out one that is still None."""
+    """Return whether the module has a buffer of this name. `named_buffers` leaves out one that is still None."""
     return name in module._buffers
 
 
 def buffer_table(module: nn.Module) -> dict[str, Any]:
-    """The live dict of its own buffers. Nothing public can take one away again without knowing its name."""
+    """Return the live dict of a module's own buffers. Nothing public removes a buffer without knowing its name."""
     return module._buffers
 
 
 def loads_plainly(module: nn.Module) -> bool:
-    """Whether loading a state dict does no more for this module than copy into its tensors."""
-    hooks = module._state_dict_hooks, module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks
+    """Return whether loading a state dict does no more for this module than copy into its tensors."""
+    if module._state_dict_hooks or module._load_state_dict_pre_hooks or module._load_state_dict_post_hooks:
+        return False
+    if isinstance(module, BatchNorm) and type(module).__module__ == BatchNorm.__module__:
+        return True  # its own loading only upgrades very old checkpoints
     methods = ("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict")
-    usual = isinstance(module, BatchNorm) and type(module).__module__ == BatchNorm.__module__
-    return not any(hooks) and (usual or all(getattr(type(module), one) is getattr(nn.Module, one) for one in methods))
+    return all(getattr(type(module), method) is getattr(nn.Module, method) for method in methods)
 
 
 def cross_entropy_denominator(loss: torch.Tensor) -> torch.Tensor | None:
-    """What the loss is a mean over, if it is a cross-entropy's: the number of labels, or the sum of their weights."""
+    """Return what a mean cross-entropy was divided by: the number of labels, or the sum of their weights.
+
+    It is read from the autograd graph. Any other loss gives None.
+    """
     node: Any = loss.grad_fn
-    if type(node).__name__ == "AddBackward0":  # label smoothing adds a second mean over the same
-        plain, smooth = (branch and next(iter(branch.next_functions), [None])[0] for branch, _ in node.next_functions)
+    if type(node).__name__ == "AddBackward0":  # label smoothing adds a second mean over the same labels
+        plain, smooth = (_first_input(branch) for branch, _ in node.next_functions)
         node = plain if type(smooth).__name__ == "DivBackward0" else None
     is_mean = type(node).__name__.startswith("NllLoss") and node._saved_reduction == 1
     return node._saved_total_weight if is_mean else None
+
+
+def _first_input(node: Any) -> Any:
+    """Return the autograd node that produced a node's first input, if there is one."""
+    return node.next_functions[0][0] if node and node.next_functions else None
 
 
 def hide_worker() -> None:
@@ -85,6 +109,6 @@ def hide_worker() -> None:
 
 
 def import_lazy_parts() -> None:
-    """Building an optimizer imports the first, and deterministic mode the second. Each takes a second or so."""
+    """Import ahead of time what building an optimizer and deterministic mode import. Each takes a second or so."""
     import torch._dynamo
     import torch._inductor.config  # noqa: F401
