@@ -31,6 +31,7 @@ FULL_PRECISION = ("cross_entropy_loss", "mse_loss", "softplus")
 class Profile:
     name: str
     fp64: bool = True  # without it, fused kernels and arithmetic on doubles raise
+    reports_fp64: bool = True  # MPS does not: it refuses float64 tensors, and its fused kernels work
     bf16: str = "native"  # or emulated, or absent
     streams: bool = True
     fused_unscales: bool = True
@@ -41,6 +42,7 @@ PROFILES = {
     "turing": Profile("Simulated CUDA before Ampere", bf16="emulated"),
     "arc_b": Profile("Simulated Arc B-series"),
     "arc_a": Profile("Simulated Arc A-series", fp64=False),
+    "mps": Profile("Simulated MPS", fp64=False, reports_fp64=False, streams=False),
     "old_mps": Profile("Simulated older MPS", bf16="absent", streams=False, fused_unscales=False),
 }
 
@@ -118,7 +120,10 @@ def _masks(operator, tensors):
 
 def _refuse_what_is_lacking(operator, results):
     dtypes = {one.dtype for one in results if torch.is_tensor(one)}
-    if not profile.fp64 and (torch.float64 in dtypes or operator.__name__.startswith("_fused_")):
+    if not profile.fp64 and not profile.reports_fp64:
+        if torch.float64 in dtypes:
+            raise TypeError("Cannot convert a MPS Tensor to float64 dtype")
+    elif not profile.fp64 and (torch.float64 in dtypes or operator.__name__.startswith("_fused_")):
         raise RuntimeError("Required aspect fp64 is not supported on the device")
     if profile.bf16 == "absent" and torch.bfloat16 in dtypes:
         raise TypeError("BFloat16 is not supported on this device")
@@ -186,7 +191,8 @@ class Backend(backend_registration._DummyBackendModule):
         return profile.name
 
     def get_device_properties(self, device=None):
-        return types.SimpleNamespace(has_fp64=profile.fp64, driver_version=os.environ.get("SIM_DRIVER", "1.0"))
+        reported = {"has_fp64": profile.fp64} if profile.reports_fp64 else {}
+        return types.SimpleNamespace(**reported, driver_version=os.environ.get("SIM_DRIVER", "1.0"))
 
     def is_bf16_supported(self, including_emulation=True):
         return profile.bf16 == "native" or (profile.bf16 == "emulated" and including_emulation)
