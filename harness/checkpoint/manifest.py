@@ -30,6 +30,10 @@ class Damaged(Exception):
     """A checkpoint is not what was written. The text says where."""
 
 
+class TooLarge(RunError):
+    """The state has more outside its tensors than a manifest can hold."""
+
+
 @dataclass(frozen=True)
 class Manifest:
     step: int
@@ -102,7 +106,7 @@ def encode(manifest: Manifest) -> bytes:
     lines = ",\n".join(f' "{key}": {json.dumps(value)}' for key, value in fields.items())
     content = f"{{\n{lines}\n}}\n".encode()
     if _is_too_large(content):
-        raise RunError(
+        raise TooLarge(
             f"The state has over {MAX_BYTES >> 20} MiB, or {MAX_VALUES:,} values, outside tensors. Move them into some."
         )
     return content.replace(_BLANK, xxhash.xxh3_128_hexdigest(content).encode(), 1)

@@ -1,9 +1,11 @@
-"""Writing files so that a kill or a failing disk loses nothing, and reading them back within limits."""
+"""Write files so that a kill or a failing disk loses nothing, and read them back within limits."""
 
 import contextlib
+import errno
 import json
 import os
 import re
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +18,11 @@ T = TypeVar("T")
 MAX_DEPTH = 64
 RETRY_SECONDS = 5.0
 
+# How mounts such as CIFS, WSL's drvfs and gcsfuse say that they lack an operation.
+_UNSUPPORTED = {errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
+# gcsfuse answers "too many open files" when a folder holds more than it is willing to rename.
+_NO_FOLDER_RENAME = {*_UNSUPPORTED, errno.EMFILE, errno.EXDEV}
+
 _STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?')
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 
@@ -25,7 +32,10 @@ class FileInUse(RunError, PermissionError):
 
 
 def retrying(operation: Callable[[], T]) -> T:
-    """On Windows a virus scanner or an indexer that has opened a file can block a change to it for a moment."""
+    """Run a file operation, and on Windows retry it for a few seconds while permission is denied.
+
+    There, a virus scanner or an indexer that has opened a file can block a change to it for a moment.
+    """
     deadline = time.monotonic() + RETRY_SECONDS
     while True:
         try:
@@ -42,23 +52,54 @@ def retrying(operation: Callable[[], T]) -> T:
 
 
 def replace(source: Path, target: Path) -> None:
+    """Rename `source` to `target` atomically, replacing a file that is there."""
     retrying(lambda: os.replace(source, target))
 
 
+def refuses_folder_rename(problem: OSError) -> bool:
+    """Return whether a folder's rename failed because the file system cannot do it, so that a copy must serve."""
+    if os.name == "nt" and isinstance(problem, PermissionError):  # there it means that a file inside is open
+        return False
+    return problem.errno in _NO_FOLDER_RENAME
+
+
+def copy_folder(source: Path, target: Path) -> None:
+    """Copy a folder's content to a new folder. Unlike `shutil.copytree`, this needs no chmod."""
+    target.mkdir(parents=True)
+    for path in source.iterdir():
+        if path.is_dir():
+            copy_folder(path, target / path.name)
+        else:
+            shutil.copyfile(path, target / path.name)
+
+
+def set_mode(path: Path, mode: int) -> None:
+    """Set a file's permissions, unless its mount refuses chmod: such a mount gives all files the same ones."""
+    try:
+        os.chmod(path, mode)
+    except OSError as problem:
+        if problem.errno not in _UNSUPPORTED:
+            raise
+
+
 def sync(path: Path) -> None:
-    """Make a file's content, or a folder's entries, durable."""
+    """Make a file's content durable, or a folder's entries where the file system offers that."""
     if os.name == "nt" and path.is_dir():
         return
-    descriptor = retrying(lambda: os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY))
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        descriptor = retrying(lambda: os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY))
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as problem:
+        if problem.errno not in (*_UNSUPPORTED, errno.EBADF) or not path.is_dir():
+            raise
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write. It takes the place of `path` whole, or not at all."""
+    """Yield a temporary path to write. On success it takes the place of `path`, whole or not at all."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         yield partial
@@ -70,29 +111,33 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_whole(path: Path, data: bytes) -> None:
+    """Write a file so that a kill leaves either its old content or the new."""
     with replacing(path) as partial:
         partial.write_bytes(data)
 
 
 class Appender:
-    """A growing file. What the disk refuses is kept, and written before anything that follows it."""
+    """An Appender adds to a file. Bytes that the disk refuses are kept, and written before any that follow them."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.problem: OSError | None = None
+        self.problem: OSError | None = None  # why the last write failed, if it did
         self._file = retrying(lambda: open(path, "ab", buffering=0))  # noqa: SIM115
-        self._waiting = bytearray()
+        self._unwritten = bytearray()
 
     def write(self, data: bytes = b"") -> None:
-        self._waiting += data
+        """Append the data. A failure is not raised, but left in `problem`."""
+        self._unwritten += data
         try:
-            while self._waiting:
-                del self._waiting[: self._file.write(self._waiting)]
+            while self._unwritten:
+                count = self._file.write(self._unwritten)
+                del self._unwritten[:count]
             self.problem = None
         except OSError as problem:
             self.problem = problem
 
     def close(self) -> None:
+        """Try once more to write what the disk refused, and close the file."""
         self.write()
         with contextlib.suppress(OSError):
             self._file.close()
@@ -100,20 +145,22 @@ class Appender:
 
 def lines_backwards(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
     """Yield (offset, line) for each complete line, last first, reading no more than is consumed."""
-    position, rest, torn = file.seek(0, os.SEEK_END), b"", True
+    position = file.seek(0, os.SEEK_END)
+    carried = b""  # the end of a line whose start lies in an earlier block
+    in_torn_line = True  # until the file's last newline is found
     while position:
-        size = min(position, max(1 << 14, len(rest)))
+        size = min(position, max(1 << 14, len(carried)))
         position = file.seek(position - size)
-        block = file.read(size) + rest
-        end = block.rfind(b"\n") + 1 if torn else len(block)
-        torn = torn and not end
+        block = file.read(size) + carried
+        end = block.rfind(b"\n") + 1 if in_torn_line else len(block)
+        in_torn_line = in_torn_line and not end
         while end:
             start = block.rfind(b"\n", 0, end - 1) + 1
             if not start and position:
                 break
             yield position + start, block[start:end]
             end = start
-        rest = block[:end]
+        carried = block[:end]
 
 
 def repair_tail(path: Path) -> bytes:
@@ -123,12 +170,14 @@ def repair_tail(path: Path) -> bytes:
     with retrying(lambda: open(path, "r+b")) as file:
         offset, line = next(lines_backwards(file), (0, b""))
         file.seek(offset + len(line))
-        if torn := file.read():
+        torn = file.read()
+        if torn:
             file.truncate(offset + len(line))
     return torn
 
 
 def read_limited(path: Path, limit: int) -> bytes:
+    """Return a file's content, or raise ValueError if it has more than `limit` bytes."""
     with open(path, "rb") as file:
         if os.fstat(file.fileno()).st_size > limit:
             raise ValueError(f"it is larger than the limit of {limit >> 20} MiB")
@@ -136,9 +185,9 @@ def read_limited(path: Path, limit: int) -> bytes:
 
 
 def parse_json(data: bytes) -> Any:
-    """`json.loads`, raising ValueError for nesting that no real file has."""
+    """Parse JSON, and raise ValueError if it is nested more deeply than any real file is."""
     brackets = _STRING.sub(b"", data).translate(bytes.maketrans(b"{}", b"[]"), _NOT_BRACKETS)
-    for _ in range(MAX_DEPTH):
+    for _ in range(MAX_DEPTH):  # each pass removes the innermost level
         brackets = brackets.replace(b"[]", b"")
     if b"[]" in brackets or len(brackets) > MAX_DEPTH:
         raise ValueError(f"it is nested deeper than the limit of {MAX_DEPTH} levels")
@@ -146,7 +195,7 @@ def parse_json(data: bytes) -> Any:
 
 
 def parse_record(line: bytes) -> dict[str, Any] | None:
-    """One line of a JSON log, or None if it is damaged."""
+    """Return the object on one line of a JSON log, or None if the line is damaged."""
     try:
         record = json.loads(line)
     except (ValueError, RecursionError):

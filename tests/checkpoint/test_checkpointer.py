@@ -20,8 +20,27 @@ from support import (
 
 def test_a_full_disk_warns_keeps_earlier_checkpoints_and_is_tried_again(straight):
     text = tiny("run", "checkpoint.keep_last=9", plant=[("faults.full_disk_for", 10, 15)]).text
-    assert "Could not save step 10" in text and "No space left on device" in text
+    assert "Could not save step 10" in text and "No space left on device. Make room" in text
     assert {0, 5, 20, 21} <= set(kept("run")) and len(list(Path("run/checkpoints").iterdir())) == len(kept("run"))
+    assert_same("run", straight())
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+def test_an_attempts_first_save_that_fails_for_good_stops_the_run_with_its_cause(resumed, straight):
+    if resumed:
+        tiny("run", "trainer.stop_at=5")
+    first = 7 if resumed else 0  # the end of the first epoch is saved as the best so far
+    text = tiny("run", plant=[("faults.failing_disk_for", "EROFS", first)], status=1).text
+    assert f"Could not save step {first}" in text and "Read-only file system. Mount that disk" in text
+    assert "room" not in text and "Traceback" not in text and len(rows("run")) <= first + 5
+    tiny("run")
+    assert_same("run", straight())
+
+
+@pytest.mark.parametrize(("error", "step"), [("EIO", 0), ("EACCES", 10)])
+def test_a_failure_that_may_pass_or_that_follows_a_good_save_is_tried_again(error, step, straight):
+    text = tiny("run", plant=[("faults.failing_disk_for", error, step)]).text
+    assert f"Could not save step {step}" in text and "room" not in text
     assert_same("run", straight())
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.checkpoint import store
 from harness.checkpoint.manifest import verify
 
 from support import (
@@ -79,6 +80,26 @@ def test_a_save_can_be_interrupted_at_each_of_its_file_operations(how, straight)
         assert "damaged" not in tiny(run, *options).text
         assert_same(run, straight())
     assert {"write", "write_bytes", "fsync", "replace", "unlink", "rmdir"} <= set(interrupted)
+
+
+def test_without_a_folders_rename_a_kill_at_any_operation_leaves_each_checkpoint_whole_or_absent(straight):
+    options = ("checkpoint.keep_last=1", "checkpoint.keep_best=0", "recovery.enabled=false")
+    tiny("start", *options, "trainer.stop_at=5")
+    marked = {}
+    for number in itertools.count(1):
+        folder = Path(shutil.copytree("start", f"run-{number}"), "checkpoints")
+        plant = [("faults.plain_mount",), ("faults.interrupt_file_operation", number, "kill")]
+        if not Command("train", f"resume={folder.parent}", "trainer.stop_at=10", plant=plant).wait():
+            break
+        assert [store.verify(folder, step).step for step in store.steps(folder)] in ([5], [5, 10], [10])
+        for marker in folder.glob("*.unfinished"):
+            if (folder / marker.stem[1:]).exists():
+                marked[marker.name] = folder.parent
+    assert sorted(marked) == [".step-00000005.unfinished", ".step-00000010.unfinished"]
+    for run in marked.values():
+        assert "damaged" not in tiny(run, *options, plant=[("faults.plain_mount",)]).text
+        assert os.listdir(run / "checkpoints") == ["step-00000021"]
+        assert_same(run, straight())
 
 
 def test_a_run_that_died_before_its_first_checkpoint_starts_from_step_0(straight):

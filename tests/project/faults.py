@@ -5,7 +5,7 @@ import importlib
 import itertools
 import os
 import resource
-import shutil
+import stat
 import sys
 import threading
 from pathlib import Path
@@ -65,7 +65,24 @@ def limit_file_size(size):
     resource.setrlimit(resource.RLIMIT_FSIZE, (int(size), int(size)))
 
 
+def _refuse(name):
+    number = getattr(errno, name)
+    raise OSError(number, os.strerror(number))
+
+
+def plain_mount(rename_error="EMFILE"):
+    """Refuse chmod, a folder's fsync and a folder's rename, as gcsfuse does."""
+    fsync, rename = os.fsync, os.replace
+    os.chmod = os.fchmod = lambda *_, **__: _refuse("EPERM")
+    os.fsync = lambda fd: _refuse("EINVAL") if stat.S_ISDIR(os.fstat(fd).st_mode) else fsync(fd)
+    os.rename = os.replace = lambda old, new: _refuse(rename_error) if os.path.isdir(old) else rename(old, new)
+
+
 def full_disk_for(*steps):
+    failing_disk_for("ENOSPC", *steps)
+
+
+def failing_disk_for(error, *steps):
     from harness.checkpoint import state_file
 
     original = state_file.write
@@ -73,7 +90,7 @@ def full_disk_for(*steps):
     def write(path, copies):
         if Path(path).parent.name in [f".step-{int(step):08}.partial" for step in steps]:
             Path(path).write_bytes(b"half")
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            _refuse(error)
         return original(path, copies)
 
     state_file.write = write
@@ -107,9 +124,8 @@ def interrupt_file_operation(number, how):
 
         setattr(owner, name, operation)
 
-    for name in ("mkdir", "fsync", "replace", "unlink", "rmdir"):
+    for name in ("mkdir", "fsync", "replace", "unlink", "rmdir", "chmod"):
         wrap(os, name)
-    wrap(shutil, "copymode")
     wrap(Path, "write_bytes")
     wrap(state_file, "write")
 
