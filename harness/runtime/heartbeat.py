@@ -24,6 +24,8 @@ class Heartbeat(ctypes.Structure):
         ("patience", ctypes.c_double),  # multiplies recovery.hang_seconds
         ("begun", ctypes.c_bool),  # from here on the attempt has work to lose
         ("stop", ctypes.c_int),  # the signal that the supervisor received
+        ("overlapping", ctypes.c_bool),  # the run is saved and stopped, and only its overlap step is still running
+        ("stop_signal", ctypes.c_int),  # the signal that it was stopped for, or 0 for a pause
         ("superseded", ctypes.c_bool),  # another machine has claimed the mirror
         ("began", ctypes.c_double),  # when the command did, if a supervisor has said
         ("device", ctypes.c_char * 64),  # the one that an earlier attempt under this supervisor had
@@ -34,6 +36,8 @@ class Heartbeat(ctypes.Structure):
     patience: float
     begun: bool
     stop: int
+    overlapping: bool
+    stop_signal: int
     superseded: bool
     began: float
     device: bytes
