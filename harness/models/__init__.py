@@ -1,1 +1,1 @@
-"""The built-in models."""
+"""This package holds the built-in models."""

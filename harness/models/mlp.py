@@ -1,4 +1,4 @@
-"""Multilayer perceptrons, and a GAN made of two."""
+"""This module defines multilayer perceptrons, and a GAN that is made of two."""
 
 from collections.abc import Sequence
 
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 def mlp(
     inputs: int, hidden: Sequence[int], outputs: int, dropout: float = 0.0, batch_norm: bool = False
 ) -> nn.Sequential:
+    """Return a perceptron that flattens its input and has one ReLU layer for each width in `hidden`."""
     layers: list[nn.Module] = [nn.Flatten()]
     for width in hidden:
         layers.append(nn.Linear(inputs, width))
@@ -22,7 +23,7 @@ def mlp(
 
 
 class Rescale(nn.Module):
-    """Puts outputs of about 1 into the target's units, which the weights would take very long to grow to."""
+    """This layer maps standardised outputs to the target's units, which weights would take very long to reach."""
 
     mean: Tensor
     std: Tensor
@@ -37,6 +38,8 @@ class Rescale(nn.Module):
 
 
 class Gan(nn.Module):
+    """This model pairs a generator, which maps `latent` noise values to a sample, with a discriminator."""
+
     def __init__(self, features: int, latent: int, hidden: Sequence[int]) -> None:
         super().__init__()
         self.latent = latent

@@ -1,4 +1,4 @@
-"""torchvision's classifiers, with a new head."""
+"""This module builds torchvision's classifiers with a new head."""
 
 import difflib
 import urllib.error
@@ -10,8 +10,12 @@ from harness.runtime.errors import InputError
 
 
 def classifier(name: str, weights: str | None, outputs: int) -> nn.Module:
-    """`weights` is DEFAULT, another of torchvision's names for the model's weights, or None for random ones."""
-    if name not in (known := models.list_models(models)):
+    """Return torchvision's model of that name, with its last layer replaced by one with `outputs` outputs.
+
+    `weights` is DEFAULT, another of torchvision's names for the model's weights, or None for random ones.
+    """
+    known = models.list_models(models)
+    if name not in known:
         near = difflib.get_close_matches(name, known, 3, 0.3)
         raise InputError(f"torchvision has no classifier named {name}. The nearest are: {', '.join(near)}.")
     choices = ["DEFAULT", *models.get_model_weights(name).__members__]
@@ -30,9 +34,10 @@ def classifier(name: str, weights: str | None, outputs: int) -> nn.Module:
         if hasattr(model, side_head):
             setattr(model, side_head, None)
             model.aux_logits = False
-    path, head = [pair for pair in model.named_modules() if isinstance(pair[1], nn.Linear | nn.Conv2d)][-1]
-    new = (
-        nn.Linear(head.in_features, outputs) if isinstance(head, nn.Linear) else nn.Conv2d(head.in_channels, outputs, 1)
-    )
-    model.set_submodule(path, new)
+    layers = [(path, layer) for path, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    path, head = layers[-1]
+    if isinstance(head, nn.Linear):
+        model.set_submodule(path, nn.Linear(head.in_features, outputs))
+    else:  # SqueezeNet ends in a convolution
+        model.set_submodule(path, nn.Conv2d(head.in_channels, outputs, 1))
     return model

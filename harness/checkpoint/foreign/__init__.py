@@ -1,1 +1,1 @@
-"""Other programs' checkpoints: reading theirs, and writing ours in their formats."""
+"""This package reads other programs' checkpoints, and exports the harness's own in formats that they read."""

@@ -1,4 +1,4 @@
-"""The files of other programs' checkpoints. They are read on the CPU, and none of their code is run."""
+"""This module reads the files of other programs' checkpoints. It loads them on the CPU and runs none of their code."""
 
 import fnmatch
 import io
@@ -20,35 +20,45 @@ from harness.checkpoint import reader
 from harness.runtime import unpickling
 from harness.runtime.errors import InputError
 
-_BESIDE = {"optimizer": "optimizer.*", "scheduler": "scheduler.*", "scaler": "scaler.*", "ema": "*ema*.*"}
-_FAULTS = (OSError, EOFError, ValueError, RuntimeError, LookupError, TypeError, AttributeError, ImportError)
+# The files that may lie beside the weights in a folder, by the key under which their content is returned.
+_SIDE_FILES = {"optimizer": "optimizer.*", "scheduler": "scheduler.*", "scaler": "scaler.*", "ema": "*ema*.*"}
+_READ_ERRORS = (OSError, EOFError, ValueError, RuntimeError, LookupError, TypeError, AttributeError, ImportError)
+
+
+class UnorderedWeights(dict[str, torch.Tensor]):
+    """This dict marks weights from safetensors, which sorts its keys and so loses the order of the model's layers."""
 
 
 def read(path: Path) -> Any:
+    """Return the content of a checkpoint file or folder, as nested dicts, lists and tensors."""
     try:
         return _read_folder(path) if path.is_dir() else _read_file(path)
-    except (*_FAULTS, pickle.UnpicklingError, zipfile.BadZipFile, safetensors.SafetensorError) as problem:
+    except (*_READ_ERRORS, pickle.UnpicklingError, zipfile.BadZipFile, safetensors.SafetensorError) as problem:
         reason = next(iter(str(problem).splitlines()), type(problem).__name__)
         raise InputError(f"Cannot read {path} as a checkpoint: {reason}\nCheck the path and the file.") from None
 
 
 def is_dict(value: Any) -> bool:
+    """Return whether the value is a real dict, and not the stand-in for an object that was not unpickled."""
     return isinstance(value, dict) and not isinstance(value, unpickling.Skipped)
 
 
 def is_weights(value: Any) -> bool:
+    """Return whether the value looks like a module's state dict: tensors by name, and perhaps extra state."""
     if not is_dict(value) or not any(map(torch.is_tensor, value.values())):
         return False
-    return all(isinstance(key, str) and (torch.is_tensor(v) or "_extra_state" in key) for key, v in value.items())
+    return all(isinstance(key, str) and (torch.is_tensor(item) or "_extra_state" in key) for key, item in value.items())
 
 
 def equal(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    return first.keys() == second.keys() and all(
-        torch.equal(one, second[key]) for key, one in first.items() if torch.is_tensor(one)
-    )
+    """Return whether two state dicts have the same keys and equal tensors."""
+    if first.keys() != second.keys():
+        return False
+    return all(torch.equal(value, second[key]) for key, value in first.items() if torch.is_tensor(value))
 
 
 def _read_file(path: Path) -> Any:
+    """Read a safetensors or `torch.save` file. Its first bytes tell which it is, whatever its name."""
     with open(path, "rb") as file:
         head = file.read(9)
     if head[8:] == b"{":
@@ -58,17 +68,19 @@ def _read_file(path: Path) -> Any:
             if any(name.endswith("constants.pkl") for name in archive.namelist()):
                 raise ValueError("it is a TorchScript program. Save its state_dict() instead")
             # torch.load would not notice. A checksum of zero means that none was written.
-            if (damaged := archive.testzip()) and archive.getinfo(damaged).CRC:
+            damaged = archive.testzip()
+            if damaged and archive.getinfo(damaged).CRC:
                 raise ValueError(f"{damaged} in it does not match its checksum")
     return _load(path)
 
 
-def _read_safetensors(paths: list[Path]) -> dict[str, torch.Tensor]:
-    names, get = reader.open_tensors(paths)
-    return {name: get(name).clone() for name in names}
+def _read_safetensors(paths: list[Path]) -> UnorderedWeights:
+    names, read_tensor = reader.open_tensors(paths)
+    return UnorderedWeights({name: read_tensor(name).clone() for name in names})
 
 
 def _unpickler(more: Mapping[str, Any] = types.MappingProxyType({})) -> type[pickle.Unpickler]:
+    """Return an unpickler class that builds tensors, plain containers and the classes in `more`, and nothing else."""
     rebuilders = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
     allowed = {
         **{f"torch._utils.{name}": getattr(torch._utils, name) for name in rebuilders},
@@ -85,6 +97,7 @@ def _unpickler(more: Mapping[str, Any] = types.MappingProxyType({})) -> type[pic
 
 
 def _load(source: Path | io.BytesIO) -> Any:
+    """Call `torch.load` with the restricted unpickler, which skips unknown objects where `weights_only` would fail."""
     unpickler = _unpickler()
     module = types.ModuleType("restricted")
     vars(module).update(Unpickler=unpickler, load=lambda file, **options: unpickler(file, **options).load())
@@ -94,33 +107,49 @@ def _load(source: Path | io.BytesIO) -> Any:
 
 
 def _read_loose_files(folder: Path) -> dict[str, Any]:
-    """A folder as transformers, accelerate and peft write them."""
-    there = {path.name: path for path in sorted(folder.iterdir()) if path.is_file()}
-    binary = [name for name in there if name.endswith((".safetensors", ".bin", ".pt", ".pth"))]
-    beside = {key: names[0] for key, pattern in _BESIDE.items() if (names := fnmatch.filter(binary, pattern))}
-    sets = {}  # each a whole model
-    for name in fnmatch.filter(there, "*.index.json"):
-        sets[name] = sorted({Path(one).name for one in json.loads(there[name].read_bytes())["weight_map"].values()})
-    taken = {*beside.values(), *(shard for shards in sets.values() for shard in shards)}
-    for name in binary:
-        if name not in taken and (name.endswith(".safetensors") or "model" in name):
-            sets.setdefault(re.sub(r"(shard|model)?-\d+(-of-\d+)?", "", name), []).append(name)
-    if not sets:
+    """Read a folder as transformers, accelerate and peft write it, with cls file or set of shards for each object.
+
+    The names of the files that were not read become keys with the value None, so that they can be reported.
+    """
+    paths = {path.name: path for path in sorted(folder.iterdir()) if path.is_file()}
+    binary = [name for name in paths if name.endswith((".safetensors", ".bin", ".pt", ".pth"))]
+    side_files = {}
+    for key, pattern in _SIDE_FILES.items():
+        if matches := fnmatch.filter(binary, pattern):
+            side_files[key] = matches[0]
+    models = _files_of_each_model(paths, [name for name in binary if name not in side_files.values()])
+    if not models:
         raise ValueError("it is no run, and has neither DCP's .metadata nor a file of weights")
-    loaded = [_read_shards([folder / name for name in names]) for names in sets.values()]
-    if not all(is_weights(one) and equal(loaded[0], one) for one in loaded):
-        named = [name if name in there else names[0] for name, names in sets.items()]
+    loaded = [_read_shards([folder / name for name in shards]) for shards in models.values()]
+    if not all(is_weights(weights) and equal(loaded[0], weights) for weights in loaded):
+        named = [name if name in paths else shards[0] for name, shards in models.items()]
         raise ValueError(
-            f"it holds more than one set of weights: {', '.join(named)}. Name one file, or move the others"
+            f"it holds more than cls set of weights: {', '.join(named)}. Name cls file, or move the others"
         )
-    content = {"model": loaded[0], **{key: _read_file(there[name]) for key, name in beside.items()}}
-    if "trainer_state.json" in there:
-        content["global_step"] = json.loads(there["trainer_state.json"].read_bytes()).get("global_step")
-    read = {*taken, *sets, *(name for names in sets.values() for name in names), "trainer_state.json"}
-    return content | dict.fromkeys(name for name in there if name not in read)
+    content = {"model": loaded[0], **{key: _read_file(paths[name]) for key, name in side_files.items()}}
+    if "trainer_state.json" in paths:
+        content["global_step"] = json.loads(paths["trainer_state.json"].read_bytes()).get("global_step")
+    all_shards = [name for shards in models.values() for name in shards]
+    used = {*side_files.values(), *models, *all_shards, "trainer_state.json"}
+    return content | dict.fromkeys(name for name in paths if name not in used)
+
+
+def _files_of_each_model(paths: Mapping[str, Path], candidates: list[str]) -> dict[str, list[str]]:
+    """Group a folder's weight files into whole models, by their index file or else by their names less the numbers."""
+    models = {}
+    for index_name in fnmatch.filter(paths, "*.index.json"):
+        weight_map = json.loads(paths[index_name].read_bytes())["weight_map"]
+        models[index_name] = sorted({Path(shard).name for shard in weight_map.values()})
+    indexed = {shard for shards in models.values() for shard in shards}
+    for name in candidates:
+        if name not in indexed and (name.endswith(".safetensors") or "model" in name):
+            unnumbered = re.sub(r"(shard|model)?-\d+(-of-\d+)?", "", name)
+            models.setdefault(unnumbered, []).append(name)
+    return models
 
 
 def _read_shards(paths: list[Path]) -> Any:
+    """Merge the files of cls model into cls state dict."""
     if all(path.suffix == ".safetensors" for path in paths):
         return _read_safetensors(paths)
     return {key: value for path in paths for key, value in _read_file(path).items()}
@@ -129,12 +158,16 @@ def _read_shards(paths: list[Path]) -> Any:
 def _read_folder(folder: Path) -> Any:
     if not (folder / ".metadata").is_file():
         return _read_loose_files(folder)
-    # DCP's own reader unpickles without restriction.
+    return _read_dcp_folder(folder)
+
+
+def _read_dcp_folder(folder: Path) -> Any:
+    """Read a torch.distributed.checkpoint folder without its own reader, which unpickles with no restriction."""
     from torch.distributed.checkpoint import filesystem, metadata
 
     classes = (metadata.Metadata, metadata.MetadataIndex, filesystem._StorageInfo)
     with open(folder / ".metadata", "rb") as file:
-        index = _unpickler({f"{one.__module__}.{one.__name__}": one for one in classes})(file).load()
+        index = _unpickler({f"{cls.__module__}.{cls.__name__}": cls for cls in classes})(file).load()
     parts = defaultdict(list)
     for item, place in index.storage_data.items():
         with open(folder / Path(place.relative_path).name, "rb") as file:
@@ -151,8 +184,10 @@ def _read_folder(folder: Path) -> Any:
 
 
 def _with_lists(node: Any) -> Any:
-    """DCP's paths spell a list as a dict that is keyed from 0."""
+    """Turn each dict whose keys are 0, 1, 2 and so on back into the list that DCP flattened."""
     if not is_dict(node):
         return node
     node = {key: _with_lists(value) for key, value in node.items()}
-    return [node[index] for index in range(len(node))] if node and set(node) == set(range(len(node))) else node
+    if node and set(node) == set(range(len(node))):
+        return [node[index] for index in range(len(node))]
+    return node

@@ -1,4 +1,4 @@
-"""Finding the weights, the optimizer and the step in what another trainer saved."""
+"""This module finds the weights, the optimizers and the step in whatever another trainer saved."""
 
 import re
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from harness.checkpoint.foreign.formats import equal, is_dict, is_weights
 from harness.runtime import console, unpickling
 from harness.runtime.errors import InputError
 
+# The keys under which trainers commonly save each thing.
 _WEIGHTS = ("model_state_dict", "state_dict", "model", "model_state", "net", "network", "module", "weights")
 _EMA = re.compile(r"(^|[_.])(ema|averaged?)($|[_.])")
 _STEP = ("global_step", "global_steps", "num_updates", "step", "steps", "iteration", "iter_num", "iter")
@@ -21,6 +22,8 @@ _STEP = ("global_step", "global_steps", "num_updates", "step", "steps", "iterati
 
 @dataclass(frozen=True)
 class Foreign:
+    """This record holds the parts of another program's checkpoint that a new run can take over."""
+
     weights: dict[str, Any]
     optimizers: dict[str, dict[str, Any]] = field(default_factory=dict)  # each a state_dict, by its key
     step: int | None = None
@@ -31,9 +34,10 @@ class Foreign:
 
 
 def read(path: Path) -> Foreign:
+    """Read a checkpoint file or folder of any known layout, and sort its content into parts."""
     content = formats.read(path)
-    while is_dict(content) and len(content) == 1 and is_dict(inner := next(iter(content.values()))):
-        content = inner  # such as DCP's {"app": {...}}
+    while is_dict(content) and len(content) == 1 and all(map(is_dict, content.values())):
+        (content,) = content.values()  # a mere wrapper, such as DCP's {"app": {...}}
     if isinstance(content, unpickling.Skipped):
         raise InputError(
             f"{path} is a pickled {content.name}, and loading that would run its code. Save its state_dict()."
@@ -44,37 +48,58 @@ def read(path: Path) -> Foreign:
 
 
 def _sorted_out(path: Path, content: dict[Any, Any]) -> Foreign:
+    """Recognise each part of a checkpoint's content by its keys and its structure."""
     if is_weights(content):
         return Foreign(content)
     if "current_model_state" in content:  # Lightning's WeightAveraging has put its average in the model's place
         content = {**content, "state_dict": content["current_model_state"], "ema": content["state_dict"]}
         del content["current_model_state"]
     parts = dict(_parts(content))
-    weights = {key: one for key, one in parts.items() if is_weights(one)}
+
+    weights = {key: part for key, part in parts.items() if is_weights(part)}
     averages = [key for key in weights if _EMA.search(key.lower())]
-    key = _choose_weights(path, {key: one for key, one in weights.items() if key not in averages} or weights, content)
-    ema = next((one for one in averages if one != key), None) if len(averages) == 1 else None
-    optimizers = {name: one for name, one in parts.items() if is_dict(one) and "param_groups" in one}
-    schedulers = {name: one for name, one in parts.items() if is_dict(one) and "last_epoch" in one}
-    scaler = next((name for name, one in parts.items() if is_dict(one) and "_growth_tracker" in one), None)
-    counters = [name for last in _STEP for name in parts if name.rpartition(".")[2] == last and _is_count(parts[name])]
-    counter = min(counters, key=lambda name: name.count("."), default=None)
-    counter = counter or next((name for name in parts if name.endswith("timestamp.batch")), None)  # Composer's
-    step = None if counter is None else int(parts[counter])
+    unaveraged = {key: part for key, part in weights.items() if key not in averages}
+    model_key = _choose_weights(path, unaveraged or weights, content)
+    ema_key = averages[0] if len(averages) == 1 and averages[0] != model_key else None
+
+    optimizers = _dicts_with("param_groups", parts)
+    schedulers = _dicts_with("last_epoch", parts)
+    scaler_key = next(iter(_dicts_with("_growth_tracker", parts)), None)
+    step_key = _step_key(parts)
+    step = None if step_key is None else int(parts[step_key])
     if step and "pytorch-lightning_version" in content and len(optimizers) > 1:
         step //= len(optimizers)  # Lightning counts the steps of each optimizer
-    used = [key, ema, scaler, counter, *optimizers, *schedulers]
-    unused = [
-        str(top) for top in content if not any(re.match(rf"{re.escape(str(top))}($|[.\[])", n or "") for n in used)
-    ]
-    unused += [name for name in weights if name not in used and name not in unused and "." in name]
-    return Foreign(parts[key], optimizers, step, unused, parts.get(ema or ""), schedulers, parts.get(scaler or ""))
+
+    used = [key for key in (model_key, ema_key, scaler_key, step_key, *optimizers, *schedulers) if key]
+    unused = [top for top in map(str, content) if not any(_is_inside(key, top) for key in used)]
+    unused += [key for key in weights if key not in used and key not in unused and "." in key]
+    ema = parts[ema_key] if ema_key else None
+    scaler = parts[scaler_key] if scaler_key else None
+    return Foreign(parts[model_key], optimizers, step, unused, ema, schedulers, scaler)
+
+
+def _dicts_with(telltale_key: str, parts: dict[str, Any]) -> dict[str, Any]:
+    """Return the parts that are dicts with a key that only one kind of state dict has."""
+    return {key: part for key, part in parts.items() if is_dict(part) and telltale_key in part}
+
+
+def _step_key(parts: dict[str, Any]) -> str | None:
+    """Return the path of the step counter. The least deeply nested one wins, and then the order of `_STEP`."""
+    counters = [key for name in _STEP for key in parts if key.rpartition(".")[2] == name and _is_count(parts[key])]
+    if counters:
+        return min(counters, key=lambda key: key.count("."))
+    return next((key for key in parts if key.endswith("timestamp.batch")), None)  # Composer's counter
+
+
+def _is_inside(path: str, top_key: str) -> bool:
+    return path == top_key or path.startswith((f"{top_key}.", f"{top_key}["))
 
 
 def _parts(node: Any, path: str = "", depth: int = 3) -> Iterator[tuple[str, Any]]:
-    """Every state dict and every number, by its path. Trainers nest them in many ways."""
-    whole = is_weights(node) or (is_dict(node) and {"param_groups", "last_epoch", "_growth_tracker"} & node.keys())
-    if path and (whole or not (is_dict(node) or isinstance(node, list))):
+    """Yield `(path, value)` for each state dict and each plain value, down to `depth` levels of dicts and lists."""
+    is_other_state = is_dict(node) and {"param_groups", "last_epoch", "_growth_tracker"} & node.keys()
+    is_container = is_dict(node) or isinstance(node, list)
+    if path and (is_weights(node) or is_other_state or not is_container):
         yield path, node
     elif depth and is_dict(node):
         for key, value in node.items():
@@ -86,8 +111,10 @@ def _parts(node: Any, path: str = "", depth: int = 3) -> Iterator[tuple[str, Any
 
 
 def _choose_weights(path: Path, candidates: dict[str, Any], content: dict[Any, Any]) -> str:
+    """Return the path of the model's state dict. Usual names and shallow paths win, and a tie is an error."""
     named = [key for key in candidates if key.rpartition(".")[2] in _WEIGHTS] or list(candidates)
-    named = [key for key in named if key.count(".") == min(one.count(".") for one in named)]
+    least_depth = min((key.count(".") for key in named), default=0)
+    named = [key for key in named if key.count(".") == least_depth]
     if named and all(equal(candidates[named[0]], candidates[other]) for other in named[1:]):
         return named[0]
     raise InputError(
@@ -97,20 +124,27 @@ def _choose_weights(path: Path, candidates: dict[str, Any], content: dict[Any, A
 
 
 def of_checkpoint(source: reader.CheckpointReader, weights_only: bool) -> Foreign:
-    """One of the harness's own checkpoints, for a model that need not be the same."""
-    folder, found, optimizers = source.folder, source.manifest, {}
-    if (module := found.only("module", "model")) is None:
-        raise InputError(f"{folder} holds {console.some(found.kinds)}. Track the one to use under the name model.")
-    for name in (name for name, kind in found.kinds.items() if kind == "optimizer" and not weights_only):
-        state = optimizers[name] = source.value(name)
+    """Read one of the harness's own checkpoints as if it were foreign, so that it can be fitted to another model."""
+    manifest = source.manifest
+    module = manifest.only("module", "model")
+    if module is None:
+        raise InputError(
+            f"{source.folder} holds {console.some(manifest.kinds)}. Track the one to use under the name model."
+        )
+    optimizers = {}
+    for name, kind in manifest.kinds.items():
+        if kind != "optimizer" or weights_only:
+            continue
+        state = source.value(name)
         if "state" not in state:  # a layout of its own, in which nothing can be matched to another model
-            del optimizers[name]
             continue
         state["state"] = {key.removeprefix(f"{module}."): value for key, value in state["state"].items()}
         for group in state["param_groups"]:
             group["params"] = [key.removeprefix(f"{module}.") for key in group["params"]]
-    unused = [name for name in found.kinds if name not in (module, *optimizers) and name[0] != "_"]
-    return Foreign(source.weights(module) if weights_only else source.value(module), optimizers, found.step, unused)
+        optimizers[name] = state
+    unused = [name for name in manifest.kinds if name not in (module, *optimizers) and not name.startswith("_")]
+    weights = source.weights(module) if weights_only else source.value(module)
+    return Foreign(weights, optimizers, manifest.step, unused)
 
 
 def _is_count(value: Any) -> bool:

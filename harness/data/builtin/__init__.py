@@ -1,1 +1,1 @@
-"""The kinds of data that need no code: CIFAR-10, Fashion-MNIST, image folders, tables and generated samples."""
+"""This package reads the data that needs no code: CIFAR-10, Fashion-MNIST, image folders, tables and toy sets."""

@@ -1,4 +1,7 @@
-"""Fashion-MNIST, from its IDX files. torchvision's reader takes only unpacked ones, and its import adds 0.3 s."""
+"""This module reads Fashion-MNIST from its IDX files, packed or not.
+
+torchvision's reader takes only unpacked files, and its import adds 0.3 s to each start.
+"""
 
 import gzip
 import struct
@@ -19,28 +22,34 @@ MD5 = {
 }
 SIDE = 28
 CLASSES = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
-_HOMES = (".", "fashion-mnist", "fashion_mnist", "fashion", "FashionMNIST/raw", "FashionMNIST", "raw")
+_USUAL_FOLDERS = (".", "fashion-mnist", "fashion_mnist", "fashion", "FashionMNIST/raw", "FashionMNIST", "raw")
 
 
 def load(root: Path, url: str) -> ImageSet:
-    homes = (root / name for name in _HOMES if _find(root / name, "train-images-idx3-ubyte"))
-    folder = next(homes, root / "fashion-mnist").absolute()
+    """Read Fashion-MNIST from `root` or spelling of its usual subfolders, and download any missing file from `url`."""
+    candidates = (root / name for name in _USUAL_FOLDERS if _find(root / name, "train-images-idx3-ubyte"))
+    folder = next(candidates, root / "fashion-mnist").absolute()
     paths = []
     for name, md5 in MD5.items():
-        if not (path := _find(folder, name)):
-            download.fetch(f"{url}/{name}.gz", path := folder / f"{name}.gz", md5)
+        path = _find(folder, name)
+        if path is None:
+            path = folder / f"{name}.gz"
+            download.fetch(f"{url}/{name}.gz", path, md5)
         paths.append(path)
     return ImageSet(_split(*paths[:2]), _split(*paths[2:]))
 
 
 def _find(folder: Path, name: str) -> Path | None:
+    """Return the path of an IDX file under any common spelling of its name, or None if the folder lacks it."""
     spellings = (name, f"{name}.gz", name.replace("-idx", ".idx"))
-    return next((folder / one for one in spellings if (folder / one).is_file()), None)
+    return next((folder / spelling for spelling in spellings if (folder / spelling).is_file()), None)
 
 
 def _split(images: Path, labels: Path) -> Labelled:
+    """Read and validate one split from its file of images and its file of labels."""
+
     def decode() -> Labelled:
-        pixels, numbers = _idx(images, 3), _idx(labels, 1)
+        pixels, numbers = _read_idx(images, 3), _read_idx(labels, 1)
         if len(pixels) != len(numbers):
             raise InputError(f"{images} and {labels} differ in length. Delete both to have them downloaded.")
         if not len(numbers) or numbers.max() > 9 or not pixels[-1].any():
@@ -50,7 +59,8 @@ def _split(images: Path, labels: Path) -> Labelled:
     return cache.decoded([images, labels], decode)
 
 
-def _idx(path: Path, dimensions: int) -> np.ndarray:
+def _read_idx(path: Path, dimensions: int) -> np.ndarray:
+    """Return the array of bytes in an IDX file, which may be gzipped and must have that many dimensions."""
     try:
         content = path.read_bytes()
         content = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content

@@ -1,4 +1,4 @@
-"""`data=image_folder`: images of any size, read and augmented one at a time."""
+"""This module implements `data=image_folder`: images of any size, which are read and augmented one at a time."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +15,8 @@ from harness.runtime.errors import InputError
 
 
 class Pictures(Dataset):
+    """This dataset reads an image file and transforms it each time that the sample is asked for."""
+
     def __init__(self, paths: list[str], targets: list[int], transform: Callable[[Any], torch.Tensor]) -> None:
         self.paths, self.targets, self.transform = paths, targets, transform
 
@@ -26,41 +28,49 @@ class Pictures(Dataset):
 
 
 def listed(root: Path) -> tuple[list[str], dict[str, tuple[list[str], list[int]]]]:
-    """The classes, and for each split that is there, its paths and their labels."""
-    found = {
-        name: listing for name in ("train", "val", "test") if (listing := folders.listing(root / name, nested=True))
-    }
-    if "train" not in found:
+    """Return the class names, and the `(paths, labels)` of each split that has images under `root`."""
+    listings = {name: folders.listing(root / name, nested=True) for name in ("train", "val", "test")}
+    if not listings["train"]:
         raise InputError(f"{root / 'train'} has no images. Point data.root at a folder with train/<class>/ in it.")
-    for other in ("valid", "validation"):
-        if "val" not in found and (root / other).is_dir():
-            raise InputError(f"{root} has a folder named {other}. Rename it to val, or move it out.")
-    labels = {name: label for label, name in enumerate(found["train"])}
-    for name, listing in found.items():
-        if unknown := listing.keys() - labels.keys():
+    for misnamed in ("valid", "validation"):
+        if not listings["val"] and (root / misnamed).is_dir():
+            raise InputError(f"{root} has a folder named {misnamed}. Rename it to val, or move it out.")
+    label_of = {class_name: label for label, class_name in enumerate(listings["train"])}
+    splits = {}
+    for name, by_class in listings.items():
+        if unknown := by_class.keys() - label_of.keys():
             raise InputError(f"{root / name} has classes that train lacks: {console.some(sorted(unknown))}.")
-    return list(labels), {
-        name: ([path for paths in one.values() for path in paths], [labels[key] for key in one for _ in one[key]])
-        for name, one in found.items()
-    }
+        if by_class:
+            paths = [path for class_paths in by_class.values() for path in class_paths]
+            labels = [label_of[class_name] for class_name, class_paths in by_class.items() for _ in class_paths]
+            splits[name] = paths, labels
+    return list(label_of), splits
 
 
 def transform(options: ImageFolder, training: bool) -> Callable[[Any], torch.Tensor]:
+    """Return the function that turns a PIL image into a normalised tensor, with augmentation if it is for training."""
     for name, values in {"mean": options.mean, "std": options.std}.items():
         if len(values) not in (1, 3):
             raise InputError(f"data.{name} has {len(values)} values. Give one, or three.")
-    steps = [v2.Resize(options.size), v2.CenterCrop(options.size)]
-    if training:
-        steps = [v2.RandomResizedCrop(options.size, (options.min_area, 1))] if options.min_area < 1 else steps
-        steps += [v2.RandomHorizontalFlip()] * options.flip
-        steps += [v2.ColorJitter(*[options.color_jitter] * 3)] * bool(options.color_jitter)
-        steps += [v2.RandAugment(magnitude=options.rand_augment)] * bool(options.rand_augment)
+    if training and options.min_area < 1:
+        steps = [v2.RandomResizedCrop(options.size, (options.min_area, 1))]
+    else:
+        steps = [v2.Resize(options.size), v2.CenterCrop(options.size)]
+    if training and options.flip:
+        steps.append(v2.RandomHorizontalFlip())
+    if training and options.color_jitter:
+        strength = options.color_jitter
+        steps.append(v2.ColorJitter(brightness=strength, contrast=strength, saturation=strength))
+    if training and options.rand_augment:
+        steps.append(v2.RandAugment(magnitude=options.rand_augment))
     steps += [v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(options.mean, options.std)]
-    return v2.Compose(steps + [v2.RandomErasing(options.erase)] * (training and options.erase > 0))
+    if training and options.erase > 0:
+        steps.append(v2.RandomErasing(options.erase))
+    return v2.Compose(steps)
 
 
 class Mixing:
-    """A collate function that applies mixup or cutmix, one of the two for each batch."""
+    """This collate function applies mixup or cutmix. If both are on, it picks one at random for each batch."""
 
     def __init__(self, options: ImageFolder, classes: int) -> None:
         kinds = {v2.MixUp: options.mixup, v2.CutMix: options.cutmix}

@@ -1,4 +1,4 @@
-"""Images that stay on the device as one uint8 tensor, and are augmented a batch at a time."""
+"""This module keeps small images on the device as one uint8 tensor, and augments them a batch at a time."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -15,18 +15,24 @@ from harness.runtime.errors import InputError
 
 @dataclass(frozen=True)
 class Labelled:
+    """This record holds the decoded images of one split, and their class numbers."""
+
     pixels: np.ndarray  # uint8, as (image, row, column, channel)
     labels: np.ndarray
 
 
 @dataclass(frozen=True)
 class ImageSet:
+    """This record holds a whole data set of decoded images."""
+
     train: Labelled
     test: Labelled | None
     classes: list[str] | None = None  # if the files name them
 
 
 class Images:
+    """This sample source makes batches of cropped, flipped and normalised images on the device."""
+
     def __init__(self, source: Labelled, options: groups.Images, seed: int, device: torch.device) -> None:
         self.channels_last = False
         self._options, self._seed, self._device = options, seed, device
@@ -38,11 +44,9 @@ class Images:
             raise InputError(f"data.crop={options.crop} would shift the image out of sight. Lower it.")
         self._pixels = torch.from_numpy(source.pixels).to(device)
         self._labels = torch.from_numpy(source.labels).long().to(device)
-        # One value for each byte of an image's row: three alone would be too few for the vector units.
-        self._mean, self._std = (
-            (255 * torch.tensor(values)).expand(self._side, channels).contiguous().to(device)
-            for values in (options.mean, options.std)
-        )
+        # These are repeated along a whole row of pixels, since three values would be too few for the vector units.
+        self._mean = (255 * torch.tensor(options.mean)).expand(self._side, channels).contiguous().to(device)
+        self._std = (255 * torch.tensor(options.std)).expand(self._side, channels).contiguous().to(device)
 
     def __len__(self) -> int:
         return len(self._labels)
@@ -52,48 +56,69 @@ class Images:
         return self._pixels, self._labels
 
     def batches(self, order: Order, spans: Iterable[slice], epoch: int | None) -> Iterator[list]:
-        again, order = np.divmod(np.asarray(order), len(self))  # how often each has been drawn before
-        indices, moves = torch.from_numpy(order).to(self._device), None
+        """Yield `[images, labels]` for each span of `order`. They are augmented unless `epoch` is None."""
+        earlier_draws, order = np.divmod(np.asarray(order), len(self))
+        indices = torch.from_numpy(order).to(self._device)
+        moves = None
         if epoch is not None and (self._options.crop or self._options.flip):
-            drawn = self._moves(len(self), "augmentation", epoch)[order]
-            if self._options.flip == "alternate":
-                drawn[:, 2] = self._moves(len(self), "augmentation", 0)[order, 2] ^ (epoch % 2)
-            if again.any():
-                drawn[again > 0] = self._moves(int((again > 0).sum()), "repeats", epoch)
-            moves = torch.from_numpy(drawn).to(self._device)
+            moves = self._moves_of_epoch(epoch, order, is_repeat=earlier_draws > 0)
         for span in spans:
             pixels = self._pixels.index_select(0, indices[span])
             if moves is not None:
                 pixels = self._augment(pixels, moves[span])
-            yield [self._finish(pixels), self._labels.index_select(0, indices[span])]
+            yield [self._as_model_input(pixels), self._labels.index_select(0, indices[span])]
 
-    def _moves(self, count: int, *labels: object) -> np.ndarray:
-        """For each image: the top and left of its crop, and whether it is mirrored."""
-        draw = seeding.generator(self._seed, *labels)
-        corners = draw.randint(2 * self._options.crop + 1, size=(count, 2), dtype=np.int64)
-        mirrored = draw.randint(2, size=(count, 1), dtype=np.int64) * bool(self._options.flip)
+    def _moves_of_epoch(self, epoch: int, order: np.ndarray, is_repeat: np.ndarray) -> torch.Tensor:
+        """Return the crop and flip for each position in an epoch. An image that is drawn again gets new ones."""
+        moves = self._draw_moves(len(self), "augmentation", epoch)[order]
+        if self._options.flip == "alternate":
+            moves[:, 2] = self._draw_moves(len(self), "augmentation", 0)[order, 2] ^ (epoch % 2)
+        if is_repeat.any():
+            moves[is_repeat] = self._draw_moves(int(is_repeat.sum()), "repeats", epoch)
+        return torch.from_numpy(moves).to(self._device)
+
+    def _draw_moves(self, count: int, *seed_labels: object) -> np.ndarray:
+        """Draw `count` rows of (top of the crop, left of the crop, whether to mirror)."""
+        generator = seeding.generator(self._seed, *seed_labels)
+        corners = generator.randint(2 * self._options.crop + 1, size=(count, 2), dtype=np.int64)
+        mirrored = generator.randint(2, size=(count, 1), dtype=np.int64)
+        if not self._options.flip:
+            mirrored[:] = 0
         return np.hstack([corners, mirrored])
 
     def _augment(self, pixels: torch.Tensor, moves: torch.Tensor) -> torch.Tensor:
+        """Crop and mirror each image as its row of `moves` says, by picking first its rows and then its columns."""
         count, side, _, channels = pixels.shape
         margin = self._options.crop
-        along = torch.arange(side, device=self._device)
-        rows, columns = moves[:, 0:1] + along, moves[:, 1:2] + torch.where(moves[:, 2:3] > 0, side - 1 - along, along)
-        if self._options.padding == "reflect":
-            wide, padded = side, pixels
-            rows, columns = (side - 1 - (side - 1 - (one - margin).abs()).abs() for one in (rows, columns))
+        top, left, mirrored = moves[:, 0:1], moves[:, 1:2], moves[:, 2:3]
+        offsets = torch.arange(side, device=self._device)
+        rows = top + offsets
+        columns = left + torch.where(mirrored > 0, side - 1 - offsets, offsets)
+        if self._options.padding == "reflect":  # reflecting the indices saves making a padded copy
+            padded = pixels
+            rows = _reflected(rows - margin, side)
+            columns = _reflected(columns - margin, side)
         else:
-            wide, padded = side + 2 * margin, F.pad(pixels, (0, 0, margin, margin, margin, margin))
-        rows = torch.arange(count, device=self._device)[:, None] * wide + rows
-        strips = padded.view(count * wide, wide * channels).index_select(0, rows.view(-1))
+            padded = F.pad(pixels, (0, 0, margin, margin, margin, margin))
+        padded_side = padded.shape[1]
+        rows = torch.arange(count, device=self._device)[:, None] * padded_side + rows
+        strips = padded.view(count * padded_side, padded_side * channels).index_select(0, rows.view(-1))
         picks = (columns[:, :, None] * channels + torch.arange(channels, device=self._device)).view(count, 1, -1)
         return strips.view(count, side, -1).gather(2, picks.expand(-1, side, -1)).view(pixels.shape)
 
-    def _finish(self, pixels: torch.Tensor) -> torch.Tensor:
+    def _as_model_input(self, pixels: torch.Tensor) -> torch.Tensor:
+        """Normalise and resize a batch of bytes, and return it as floats of (image, channel, row, column)."""
         images = pixels.float().sub_(self._mean).div_(self._std).permute(0, 3, 1, 2)
-        if (size := self._options.size) < self._side:
+        size = self._options.size
+        if size < self._side:
             images = F.interpolate(images, (size, size), mode="bilinear", antialias=True)
         elif size > self._side:
-            # For a deterministic gradient, which is not needed here, `interpolate` would take 36 operators on a GPU.
+            # `interpolate` would take 36 operators on a GPU, to have a deterministic gradient that is not needed here.
             images = torch.ops.aten.upsample_bilinear2d(images, [size, size], False, None)
         return images if self.channels_last else images.contiguous()
+
+
+def _reflected(indices: torch.Tensor, side: int) -> torch.Tensor:
+    """Fold pixel indices that lie beyond either edge of an image back into it, as a mirror would."""
+    last = side - 1
+    return last - (last - indices.abs()).abs()
