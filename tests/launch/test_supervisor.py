@@ -131,3 +131,12 @@ def test_restarts_share_one_reading_of_the_images():
     assert len(seams("run")) >= 2 and Path("calls").read_text() == "xx"  # the first attempt's, and the supervisor's
     assert_same("run", "straight")
     assert status("run")["seconds_lost"] > 0
+
+
+@pytest.mark.parametrize(
+    ("once", "exit_status", "message"), [("true", 0, "passing fault"), ("false", 1, "in a replay")]
+)
+def test_ranks_replay_a_nan_together(once, exit_status, message):
+    model = ("model._target_=mine.Faulty", "+model.what=output", f"+model.once={once}")
+    text = tiny("run", "strategy=ddp", *model, ranks=2, status=exit_status).text
+    assert message in text and text.count("It is replayed") == 1 and len(status("run")["attempts"]) == 2

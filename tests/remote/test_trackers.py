@@ -1,13 +1,21 @@
 """A real MLflow server, and W&B offline."""
 
+import itertools
 import json
+import os
+import re
 import shutil
+import signal
 import struct
 from pathlib import Path
 
 import pytest
 
-from support import TINY, Command, rows, tiny, wait_until, waiting_process
+from harness.record.folder import RunFolder
+from harness.remote.trackers.mlflow_run import Names
+from harness.remote.trackers.upload import TrackerUpload
+
+from support import TINY, Command, is_gone, rows, tiny, wait_until, waiting_process
 
 pytestmark = pytest.mark.slow
 
@@ -36,6 +44,90 @@ def test_mlflow_has_one_run_with_each_step_once_across_kills_outages_and_machine
     assert run["info"]["status"] == "FINISHED" and {"key": "optimizer.lr", "value": "0.05"} in run["data"]["params"]
 
 
+@pytest.fixture
+def client(mlflow_server, monkeypatch):
+    import mlflow
+
+    for name, value in {
+        "HTTP_REQUEST_MAX_RETRIES": "1",
+        "HTTP_REQUEST_TIMEOUT": "60",
+        "LOGGING_LEVEL": "ERROR",
+    }.items():
+        monkeypatch.setenv(f"MLFLOW_{name}", value)  # or a connection would set them for good
+    return mlflow.MlflowClient(mlflow_server.start().url)
+
+
+def run_with_rows(name, *values):
+    """Make a finished run whose first rows also hold `values`, one dict a row."""
+    tiny(name, f"name={name}")
+    lines = [row | extra for row, extra in itertools.zip_longest(rows(name), values, fillvalue={})]
+    Path(name, "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in lines))
+    return RunFolder(Path(name))
+
+
+def upload(server, folder):
+    sender = TrackerUpload("mlflow", server.url, folder, is_mirrored=False)
+    while sender.send(final=True):
+        pass
+
+
+def test_mlflow_survives_deleted_and_many_experiments_and_wide_rows_and_keeps_names_apart(
+    mlflow_server, client, monkeypatch, capsys
+):
+    """One test, because the server takes long to start."""
+    from mlflow.store.tracking.rest_store import RestStore
+
+    server = mlflow_server
+    client.delete_experiment(client.create_experiment("deleted"))
+    upload(server, folder := run_with_rows("deleted"))
+    (run,) = server.runs("deleted-2")
+    assert server.curve(run) == curve("deleted") and "goes to deleted-2" in capsys.readouterr().err
+
+    with monkeypatch.context() as patch:  # pages of one stand for MLflow's pages of 1,000
+        client.create_experiment("newer")
+        search = type(client).search_experiments
+        patch.setattr(type(client), "search_experiments", lambda self, **query: search(self, max_results=1, **query))
+        upload(server, folder)
+    assert len(server.runs("deleted-2")) == 1
+
+    folder = run_with_rows("wide", {f"val/{index}": 1.0 for index in range(1500)})
+    with monkeypatch.context() as patch:
+        log_batch, requests = RestStore.log_batch, []
+
+        def fail_after_the_first_part(self, run_id, metrics, params, tags):
+            requests.extend([metrics] if metrics else [])
+            if len(requests) > 1:
+                raise ConnectionError
+            log_batch(self, run_id, metrics, params, tags)
+
+        patch.setattr(RestStore, "log_batch", fail_after_the_first_part)
+        with pytest.raises(ConnectionError):
+            upload(server, folder)
+    upload(server, folder)
+    (run,) = server.runs("wide")
+    assert server.curve(run, "val/0") == server.curve(run, "val/1499") == [(1, 1.0)]
+
+    # A release has sent the first row, as val/a_1. That curve stays this key's, although the other comes first now.
+    folder = run_with_rows("alike", {"val/a<1": 1.0}, {"val/a>1": 2.0, "val/a<1": 3.0})
+    tags = {"harness.run": folder.identity(), "harness.sent": "1 1000"}
+    client.log_metric(client.create_run(client.create_experiment("alike"), tags=tags).info.run_id, "val/a_1", 1, step=1)
+    upload(server, folder)
+    (run,) = server.runs("alike")
+    other = re.search(r"val/a>1 the same name as val/a<1, so it is called (\S+) there", capsys.readouterr().err)[1]
+    assert server.curve(run, "val/a_1") == [(1, 1.0), (2, 3.0)] and server.curve(run, other) == [(2, 2.0)]
+
+
+@pytest.mark.parametrize("keys", [("a<b", "a>b", "a_b"), ("x" * 250 + "1", "x" * 250 + "2"), ("/a", ".a", "a/", "a_")])
+def test_keys_that_mlflow_would_confuse_get_distinct_names_that_it_allows(keys):
+    from mlflow.utils.validation import _validate_metric
+
+    named = Names().applied_to({key: key for key in keys})
+    assert sorted(named.values()) == sorted(keys)
+    for name, key in named.items():
+        _validate_metric(name, 1.0, 0, 0)
+        assert name == key or key not in ("a_b", "a_")
+
+
 def wandb_records(path):
     """A .wandb file is a LevelDB log of protocol buffers."""
     from wandb.proto.wandb_internal_pb2 import Record
@@ -49,6 +141,37 @@ def wandb_records(path):
             pending = b""
 
 
+def wandb_curve(records):
+    logged = [
+        {"/".join(item.nested_key) or item.key: json.loads(item.value_json) for item in record.history.item}
+        for record in records
+        if record.HasField("history")
+    ]
+    return [(row["_step"], row["train/loss"]) for row in logged]
+
+
+def descendants(pid):
+    children = [
+        int(child) for task in Path(f"/proc/{pid}/task").glob("*/children") for child in task.read_text().split()
+    ]
+    return [*children, *(below for child in children for below in descendants(child))]
+
+
+def test_wandb_gets_every_row_although_its_service_dies_of_a_sigterm_to_the_whole_job():
+    command = Command("train", *TINY, "run.dir=run", "log.wandb=tests", FAULTS="wait@13")
+    waiting_process(), wait_until(lambda: list(Path().glob("run/wandb/offline-run-*/*.wandb")))
+    processes = descendants(command.pid)
+    (service,) = [pid for pid in processes if Path(f"/proc/{pid}/comm").read_text() == "wandb-core\n"]
+    for pid in (command.pid, *processes):
+        os.kill(pid, signal.SIGTERM)
+    wait_until(lambda: is_gone(service))
+    Path("go").touch()
+    text = command.ends(143).text
+    assert "Traceback" not in text and "lacks the last steps" not in text
+    (path,) = Path().glob("run/wandb/offline-run-*/*.wandb")
+    assert wandb_curve(wandb_records(path)) == curve("run") and len(curve("run")) == 13
+
+
 def test_wandb_offline_has_one_run_with_each_step_once():
     command = Command("train", *TINY, "run.dir=run", "log.wandb=tests", FAULTS="wait@13")
     waiting_process(), wait_until(lambda: list(Path().glob("run/wandb/offline-run-*/*.wandb")))
@@ -56,11 +179,6 @@ def test_wandb_offline_has_one_run_with_each_step_once():
     tiny("run", "log.wandb=tests")
     (path,) = Path().glob("run/wandb/offline-run-*/*.wandb")
     records = list(wandb_records(path))
-    logged = [
-        {"/".join(item.nested_key) or item.key: json.loads(item.value_json) for item in one.history.item}
-        for one in records
-        if one.HasField("history")
-    ]
-    assert [(row["_step"], row["train/loss"]) for row in logged] == curve("run")
+    assert wandb_curve(records) == curve("run")
     assert json.loads(Path("run/attempts.jsonl").read_text().splitlines()[0])["run"] in path.name
     assert "optimizer.lr" in {item.key for one in records for item in one.config.update}

@@ -1,1 +1,1 @@
-"""Experiment trackers, which each get one unbroken curve for a run."""
+"""This package sends a run's curve to experiment trackers, each of which gets it unbroken across all attempts."""

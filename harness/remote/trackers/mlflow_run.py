@@ -1,74 +1,169 @@
-"""A run's counterpart in MLflow."""
+"""This module keeps a run's counterpart in MLflow."""
 
+import itertools
 import os
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-_STATUS = {"finished": "FINISHED", "stopped": "KILLED", None: "RUNNING"}
-_ID, _SENT = "harness.run", "harness.sent"
-_MOST_METRICS, _MOST_PARAMS = 900, 100  # in one request
+import xxhash
+
+from harness.runtime import console
+
+_STATUS = {"finished": "FINISHED", "stopped": "KILLED"}  # any other end is FAILED
+_ID_TAG = "harness.run"
+_SENT_TAG = "harness.sent"  # the last step that was sent whole, and the timestamp for the points that follow it
+
+# MLflow's client splits a batch of more than 1,000 entries, and would put the tag into the first part.
+_METRICS_PER_REQUEST = 900
+_PARAMS_PER_REQUEST = 100
+_EXPERIMENTS_PER_SEARCH = 500
+_LONGEST_NAME = 250
+_LONGEST_PARAM = 6000
 
 
 class MlflowRun:
-    """The server keeps the step that it has got to, so any machine can go on from there.
+    """This is a connection to the MLflow run that is tagged with the harness run's id.
 
-    It drops a repeated point only if the time is the same too. So each request also fixes the time of the next, and
-    sending that one again after a kill adds nothing.
+    A tag on the server holds `step`, the last step that it has, so any machine can go on from there. MLflow drops a
+    repeated point only if its timestamp is the same too. So the tag also fixes the timestamp of the next batch, and
+    sending that batch again after a kill adds nothing.
     """
 
-    def __init__(self, uri: str, run: str, experiment: str, folder: Path, config: Mapping[str, Any]) -> None:
+    def __init__(self, uri: str, run_id: str, experiment: str, folder: Path, config: Mapping[str, Any]) -> None:
+        """Find the MLflow run, or create it, and send the config as its parameters."""
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
         os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
         import mlflow
 
-        self._client, self._entities = mlflow.MlflowClient(uri), mlflow.entities
-        found = self._find(run) or self._create(run, os.environ.get("MLFLOW_EXPERIMENT_NAME") or experiment, folder)
-        self._id = found.info.run_id
-        self.step, self._time = map(int, found.data.tags[_SENT].split())
-        self._status = found.info.status
-        self._describe({_name(key): str(value)[:6000] for key, value in config.items()}, found.data.params)
+        self._client = mlflow.MlflowClient(uri)
+        self._entities = mlflow.entities
+        self._metric_names = Names()
+        run = self._find(run_id)
+        if run is None:
+            experiment_id = self._experiment_id(os.environ.get("MLFLOW_EXPERIMENT_NAME") or experiment)
+            tags = {_ID_TAG: run_id, _SENT_TAG: f"0 {_now()}"}
+            run = self._client.create_run(experiment_id, tags=tags, run_name=folder.name)
+        self._id = run.info.run_id
+        self._status = run.info.status
+        self.step, self._timestamp = map(int, run.data.tags[_SENT_TAG].split())
+        params = {name: str(value)[:_LONGEST_PARAM] for name, value in Names().applied_to(config).items()}
+        self._send_params(params, run.data.params)
 
-    def _find(self, run: str) -> Any:
-        everywhere = [one.experiment_id for one in self._client.search_experiments()]
-        oldest = ["attributes.start_time ASC"]
-        return next(iter(self._client.search_runs(everywhere, f"tags.`{_ID}` = '{run}'", order_by=oldest)), None)
+    def _find(self, run_id: str) -> Any:
+        """Return the oldest MLflow run with this id, or None. It may have been moved to any experiment."""
+        experiment_ids = list(self._experiment_ids())
+        query = f"tags.`{_ID_TAG}` = '{run_id}'"
+        runs = []
+        for start in range(0, len(experiment_ids), _EXPERIMENTS_PER_SEARCH):
+            runs += self._client.search_runs(experiment_ids[start : start + _EXPERIMENTS_PER_SEARCH], query)
+        return min(runs, key=lambda run: run.info.start_time, default=None)
 
-    def _create(self, run: str, experiment: str, folder: Path) -> Any:
-        known = self._client.get_experiment_by_name(experiment)
-        home = known.experiment_id if known else self._client.create_experiment(experiment)
-        return self._client.create_run(home, tags={_ID: run, _SENT: f"0 {_now()}"}, run_name=folder.name)
+    def _experiment_ids(self) -> Iterator[str]:
+        """Yield the id of every experiment that is not deleted. MLflow lists them a page at a time."""
+        token = None
+        while True:
+            page = self._client.search_experiments(order_by=["creation_time ASC"], page_token=token)
+            yield from (experiment.experiment_id for experiment in page)
+            token = page.token
+            if not token:
+                return
 
-    def _describe(self, config: Mapping[str, str], there: Mapping[str, str]) -> None:
-        """A parameter cannot be changed, so a longer length or another device becomes a tag."""
-        new = [self._entities.Param(key, value) for key, value in config.items() if key not in there]
-        for start in range(0, len(new), _MOST_PARAMS):
-            self._client.log_batch(self._id, params=new[start : start + _MOST_PARAMS], synchronous=True)
-        for key in (key for key in config if there.get(key, config[key]) != config[key]):
-            self._client.set_tag(self._id, f"now.{key}", config[key], synchronous=True)
+    def _experiment_id(self, wanted: str) -> str:
+        """Return the id of the experiment for a new run, which is created if need be.
+
+        A deleted experiment keeps its name and takes no runs. Restoring it would bring back runs that the user has
+        deleted, so the run goes to NAME-2, NAME-3 and so on.
+        """
+        for number in itertools.count(1):
+            name = wanted if number == 1 else f"{wanted}-{number}"
+            experiment = self._client.get_experiment_by_name(name)
+            if experiment is None or experiment.lifecycle_stage != "deleted":
+                break
+        if name != wanted:
+            console.warn(f"MLflow's experiment {wanted} is deleted but keeps its name, so this run goes to {name}.")
+        return experiment.experiment_id if experiment else self._client.create_experiment(name)
+
+    def _send_params(self, params: Mapping[str, str], on_server: Mapping[str, str]) -> None:
+        """Send the parameters that are new. MLflow cannot change one, so a changed value becomes the tag now.NAME."""
+        new = [self._entities.Param(name, value) for name, value in params.items() if name not in on_server]
+        for start in range(0, len(new), _PARAMS_PER_REQUEST):
+            self._client.log_batch(self._id, params=new[start : start + _PARAMS_PER_REQUEST], synchronous=True)
+        for name, value in params.items():
+            if on_server.get(name, value) != value:
+                self._client.set_tag(self._id, f"now.{name}"[:_LONGEST_NAME], value, synchronous=True)
+
+    def skip(self, values: Mapping[str, float]) -> None:
+        """Note a row that was sent earlier, so that its metrics keep the names that they were sent under."""
+        self._metric_names.assign(values)
 
     def send(self, rows: Sequence[tuple[int, Mapping[str, float]]]) -> None:
         points: list[Any] = []
-        for index, (step, values) in enumerate(rows, 1):
-            points += [self._entities.Metric(_name(key), value, self._time, step) for key, value in values.items()]
-            if len(points) >= _MOST_METRICS or index == len(rows):
-                tags = [self._entities.RunTag(_SENT, f"{step} {(now := _now())}")]
-                self._client.log_batch(self._id, points, tags=tags, synchronous=True)  # it splits what is too long
-                self.step, self._time, points = step, now, []
-        self.set_state(None)
+        for step, values in rows:
+            for name, value in self._metric_names.applied_to(values).items():
+                points.append(self._entities.Metric(name, value, self._timestamp, step))
+            if len(points) >= _METRICS_PER_REQUEST or step == rows[-1][0]:
+                self._send_points(points, step)
+                points = []
+        if self._status != "RUNNING":
+            self._client.update_run(self._id, "RUNNING")
+            self._status = "RUNNING"
 
-    def set_state(self, state: str | None) -> None:
-        if (status := _STATUS.get(state, "FAILED")) != self._status:
-            (self._client.set_terminated if state else self._client.update_run)(self._id, status)
+    def _send_points(self, points: list[Any], step: int) -> None:
+        """Send the points up to `step`. Only the last request marks that step as sent."""
+        while len(points) > _METRICS_PER_REQUEST:
+            self._client.log_batch(self._id, points[:_METRICS_PER_REQUEST], synchronous=True)
+            points = points[_METRICS_PER_REQUEST:]
+        timestamp = _now()
+        sent = self._entities.RunTag(_SENT_TAG, f"{step} {timestamp}")
+        self._client.log_batch(self._id, points, tags=[sent], synchronous=True)
+        self.step = step
+        self._timestamp = timestamp
+
+    def finish(self, state: str) -> None:
+        status = _STATUS.get(state, "FAILED")
+        if status != self._status:
+            self._client.set_terminated(self._id, status)
             self._status = status
+
+
+class Names:
+    """This class gives each key a name that MLflow allows and that no other key has.
+
+    A sign that MLflow refuses becomes "_". If that makes two keys alike, the one that came first keeps the plain name,
+    and the other gets a checksum added. So the names follow from the rows' order, and are the same on any machine.
+    """
+
+    def __init__(self) -> None:
+        self._name_of: dict[str, str] = {}
+        self._key_of: dict[str, str] = {}
+
+    def applied_to(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the values under their MLflow names."""
+        self.assign(values)
+        return {self._name_of[key]: value for key, value in values.items()}
+
+    def assign(self, keys: Collection[str]) -> None:
+        """Choose a name for each key that is new. Among those, keys that need no change choose first."""
+        new_keys = [key for key in keys if key not in self._name_of]
+        for key in sorted(new_keys, key=lambda key: _allowed(key) != key):
+            name = _allowed(key)
+            if name in self._key_of:
+                other = self._key_of[name]
+                suffix = f"_{xxhash.xxh32_hexdigest(key.encode(errors='backslashreplace'))}"
+                name = name[: _LONGEST_NAME - len(suffix)] + suffix
+                console.warn(f"MLflow would give {key} the same name as {other}, so it is called {name} there.")
+            self._name_of[key] = name
+            self._key_of[name] = key
+
+
+def _allowed(key: str) -> str:
+    """Return the key with "_" for each sign that MLflow refuses, and for each that would make it an odd path."""
+    return re.sub(r"[^\w./ -]|^[./]|/(?=/|$)|(?<=/)\.", "_", key)[:_LONGEST_NAME]
 
 
 def _now() -> int:
     return int(1000 * time.time())
-
-
-def _name(key: str) -> str:
-    return re.sub(r"[^\w./ -]|^[./]|/(?=/|$)|(?<=/)\.", "_", key)[:250]

@@ -1,8 +1,8 @@
-"""Sending a run's curve to a tracker. It runs in an uploader's process."""
+"""This module chooses which rows of a run's curve a tracker gets, and when. It runs in an uploader's process."""
 
-import importlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
 
 from harness.checkpoint import store
 from harness.config import schema
@@ -10,61 +10,106 @@ from harness.config.settings import class_of, flatten, is_own_loop
 from harness.metrics import rows
 from harness.record import mirror_progress, recipe
 from harness.record.folder import RunFolder
+from harness.remote.trackers.mlflow_run import MlflowRun
+from harness.remote.trackers.wandb_run import WandbRun
 from harness.runtime import files
 
 ROWS_AT_ONCE = 2000
-_CLASSES = {"mlflow": "MlflowRun", "wandb": "WandbRun"}
+
+
+class Tracker(Protocol):
+    """A tracker is a connection to a run's counterpart in MLflow or W&B."""
+
+    step: int  # the last one that the tracker has
+
+    def skip(self, values: Mapping[str, float]) -> None:
+        """Take note of a row that the tracker has already."""
+
+    def send(self, rows: Sequence[tuple[int, Mapping[str, float]]]) -> None:
+        """Send the rows, each given as its step and its values."""
+
+    def finish(self, state: str) -> None:
+        """Mark the run as ended, with the state of its last attempt."""
+
+
+_TRACKERS: dict[str, Callable[[str, str, str, Path, Mapping[str, Any]], Tracker]] = {
+    "mlflow": MlflowRun,
+    "wandb": WandbRun,
+}
 
 
 class TrackerUpload:
-    """A tracker cannot take a row back, so it gets only those that no resume will roll back."""
+    """This upload sends only the rows that no resume will roll back, because a tracker cannot take a row back."""
 
     def __init__(self, kind: str, place: str, folder: RunFolder, is_mirrored: bool) -> None:
-        self._kind, self._place, self._folder, self._is_mirrored = kind, place, folder, is_mirrored
-        self._tracker: Any = None
-        self._covered: int | None = None  # the checkpoint whose rows are all sent
+        """`kind` is mlflow or wandb, and `place` is the server's URI or the project."""
+        self._kind = kind
+        self._place = place
+        self._folder = folder
+        self._is_mirrored = is_mirrored
+        self._tracker: Tracker | None = None
+        self._covered: int | None = None  # the step of the checkpoint whose rows are all sent
         self._offset = 0  # in metrics.jsonl, of the first row that may be unsent
 
     def note(self, problem: str) -> None:
-        """After a failure, the server is asked again how far it has got."""
-        if self._kind == "mlflow":
-            self._tracker, self._offset = None, 0
+        """Drop the connection after a failure, so that the next round asks the tracker anew how far it has got."""
+        self._tracker = None
+        self._covered = None
+        self._offset = 0
 
     def send(self, final: bool) -> bool:
-        """One round. Gives whether there is more to send."""
-        steps, sent = store.steps(self._folder.checkpoints), mirror_progress.read(self._folder)
-        saved = (sent or {}).get("step") if self._is_mirrored else max(steps, default=None)
-        if saved is None or (saved == self._covered and not final):
+        """Send the next rows, and return whether there may be more. `final` says that the run is over."""
+        saved_step = self._saved_step()
+        if saved_step is None or (saved_step == self._covered and not final):
             return False
-        last, settings = self._folder.history()[-1], recipe.settings_of(self._folder)
-        self._tracker = self._tracker or self._connect(settings)
+        state = self._folder.history()[-1].state
+        settings = recipe.settings_of(self._folder)
+        tracker = self._tracker = self._tracker or self._connect(settings)
         # A script may yet add to the row of a checkpoint's own step.
-        whole = final and (last.state == "finished" or not is_own_loop(settings))
-        if unsent := list(self._unsent(saved if whole else saved - 1)):
-            self._tracker.send([(step, values) for step, values, _ in unsent])
+        last_row_is_whole = final and (state == "finished" or not is_own_loop(settings))
+        unsent = list(self._unsent(tracker, saved_step if last_row_is_whole else saved_step - 1))
+        if unsent:
+            tracker.send([(step, values) for step, values, _ in unsent])
             self._offset = unsent[-1][2]
         elif final:
-            self._tracker.set_state(last.state or "crashed")
-        self._covered = None if unsent else saved
+            tracker.finish(state or "crashed")
+        self._covered = None if unsent else saved_step
         return bool(unsent)
 
-    def _connect(self, settings: dict[str, Any]) -> Any:
-        run, folder = self._folder.identity(), self._folder.path.absolute()
-        config = {key: value for key, value in flatten(settings).items() if class_of(key) != schema.OPERATIONS}
-        config = {key.removesuffix("._kind_").removeprefix("recipe."): value for key, value in config.items()}
-        kind = getattr(importlib.import_module(f"harness.remote.trackers.{self._kind}_run"), _CLASSES[self._kind])
-        return kind(self._place, run, str(settings.get("name") or folder.name), folder, config)
+    def _saved_step(self) -> int | None:
+        """Return the step that any resume would start from at the earliest: the mirror's, if there is a mirror."""
+        if self._is_mirrored:
+            return (mirror_progress.read(self._folder) or {}).get("step")
+        return max(store.steps(self._folder.checkpoints), default=None)
 
-    def _unsent(self, last: int) -> Iterator[tuple[int, dict[str, float], int]]:
-        """Each row's step, its values, and the offset after it."""
+    def _connect(self, settings: dict[str, Any]) -> Tracker:
+        folder = self._folder.path.absolute()
+        config = {
+            key.removesuffix("._kind_").removeprefix("recipe."): value
+            for key, value in flatten(settings).items()
+            if class_of(key) != schema.OPERATIONS
+        }
+        experiment = str(settings.get("name") or folder.name)
+        return _TRACKERS[self._kind](self._place, str(self._folder.identity()), experiment, folder, config)
+
+    def _unsent(self, tracker: Tracker, last_step: int) -> Iterator[tuple[int, dict[str, float], int]]:
+        """Yield the step, the values and the end offset of each row up to `last_step` that the tracker lacks."""
         count = 0
         with open(self._folder.metrics, "rb") as file:
             offset = file.seek(self._offset)
             for line in file:
-                offset, row = offset + len(line), files.parse_record(line)
-                if not (row and rows.is_row(row)) or row["step"] <= self._tracker.step:
+                offset += len(line)
+                row = files.parse_record(line)
+                if not (row and rows.is_row(row)):
                     continue
-                if row["step"] > last or (count := count + 1) > ROWS_AT_ONCE:
+                if row["step"] <= tracker.step:
+                    tracker.skip(_metrics_in(row))
+                    continue
+                count += 1
+                if row["step"] > last_step or count > ROWS_AT_ONCE:
                     return
-                values = {key: value for key, value in row.items() if "/" in key or key == "epoch"}
-                yield row["step"], {key: value for key, value in values.items() if value is not None}, offset
+                yield row["step"], _metrics_in(row), offset
+
+
+def _metrics_in(row: Mapping[str, Any]) -> dict[str, float]:
+    return {key: value for key, value in row.items() if ("/" in key or key == "epoch") and value is not None}

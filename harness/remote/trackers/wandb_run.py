@@ -1,5 +1,6 @@
-"""A run's counterpart in Weights & Biases."""
+"""This module keeps a run's counterpart in Weights & Biases."""
 
+import contextlib
 import os
 import shutil
 from collections.abc import Mapping, Sequence
@@ -8,32 +9,67 @@ from typing import Any
 
 
 class WandbRun:
-    """Online, the server says which step it has got to.
+    """This is a connection to the W&B run that has the harness run's id. `step` is the last step that W&B has.
 
-    Offline nothing can, and a kill loses rows that were buffered. So each command writes the whole curve anew.
+    Online, the server says which step that is. Offline nothing can, and a kill loses the rows that were buffered.
+    So offline, each connection writes the whole curve anew.
     """
 
-    def __init__(self, project: str, run: str, experiment: str, folder: Path, config: Mapping[str, Any]) -> None:
+    def __init__(self, project: str, run_id: str, experiment: str, folder: Path, config: Mapping[str, Any]) -> None:
+        """Open the W&B run, or create it. `project` may be given as "entity/project"."""
         import wandb
 
-        # What it would observe is this process, and not the training. Its monitor also asks a cloud's metadata address.
-        quiet = {"x_disable_stats": True, "x_disable_meta": True, "x_disable_machine_info": True, "disable_git": True}
-        settings = wandb.Settings(console="off", silent=True, save_code=False, init_timeout=30, **quiet)  # type: ignore[arg-type]
+        _end_service()  # an earlier connection's may have died
+        settings = wandb.Settings(
+            console="off",
+            silent=True,
+            save_code=False,
+            init_timeout=30,
+            # W&B would observe this process, and not the training. Its monitor also asks a cloud's metadata address.
+            x_disable_stats=True,
+            x_disable_meta=True,
+            x_disable_machine_info=True,
+            disable_git=True,
+        )
         home = Path(os.environ.get("WANDB_DIR") or folder)
         offline = wandb.setup(settings).settings.mode in ("offline", "dryrun")
-        for earlier in (home / "wandb").glob(f"offline-run-*-{run}") if offline else ():
-            shutil.rmtree(earlier)
+        if offline:
+            for earlier in (home / "wandb").glob(f"offline-run-*-{run_id}"):
+                shutil.rmtree(earlier)
         entity, _, project = project.rpartition("/")
-        place = {"entity": entity or None, "project": project, "group": experiment, "name": folder.name, "dir": home}
-        self._run = wandb.init(id=run, resume=None if offline else "allow", settings=settings, **place)  # type: ignore[arg-type]
+        self._run = wandb.init(
+            id=run_id,
+            resume=None if offline else "allow",
+            settings=settings,
+            entity=entity or None,
+            project=project,
+            group=experiment,
+            name=folder.name,
+            dir=home,
+        )
         self._run.config.update(dict(config), allow_val_change=True)
         self.step = max(0, self._run.step - 1)
+
+    def skip(self, values: Mapping[str, float]) -> None:
+        """Do nothing: W&B takes every name as it is, so rows that were sent earlier do not matter."""
 
     def send(self, rows: Sequence[tuple[int, Mapping[str, float]]]) -> None:
         for step, values in rows:
             self._run.log(dict(values), step=step, commit=True)
             self.step = step
 
-    def set_state(self, state: str | None) -> None:
-        if state:
-            self._run.finish(exit_code=int(state not in ("finished", "stopped")))
+    def finish(self, state: str) -> None:
+        self._run.finish(exit_code=0 if state in ("finished", "stopped") else 1)
+        _end_service()
+
+
+def _end_service() -> None:
+    """Let go of wandb-core, W&B's own process, so that the next connection starts a new one.
+
+    Slurm and systemd send SIGTERM to every process of a job, and wandb-core dies of it although it was told to ignore
+    it. W&B then raises at each call, and once more when Python exits, unless it has been torn down.
+    """
+    import wandb
+
+    with contextlib.suppress(Exception, SystemExit):  # it exits with the status of a service that failed
+        wandb.teardown()
