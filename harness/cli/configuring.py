@@ -1,9 +1,10 @@
-"""The arguments of the commands that take overrides."""
+"""This module turns the arguments of a command that takes overrides into a composer of configs."""
 
 import argparse
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from harness.config import compose, yaml_files
 from harness.config.compose import Composer
@@ -19,22 +20,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def composer(arguments: argparse.Namespace, base: Settings | None = None) -> Composer:
-    if saved := _saved_config(arguments):
-        return Composer(base_for=lambda typed: base or saved_runs.base_for(typed) or copy.deepcopy(saved))
-    return Composer(arguments.config_name, arguments.config_dir, (lambda typed: base) if base else saved_runs.base_for)
+    """Return the composer that the command's overrides go to.
+
+    They apply to the first of these that exists: `base`, the run that `resume=` or `fork=` names, a run's config.yaml
+    that `--config-name` names, and the config files.
+    """
+    saved = _saved_config(arguments)
+
+    def base_for(typed: Mapping[str, Any]) -> Settings | None:
+        return base or saved_runs.base_for(typed) or copy.deepcopy(saved)
+
+    if saved:
+        return Composer(base_for=base_for)
+    return Composer(arguments.config_name, arguments.config_dir, base_for)
 
 
 def _saved_config(arguments: argparse.Namespace) -> Settings | None:
-    """A run's config.yaml, if that is what is named. It is whole, so nothing is composed into it."""
+    """Return the settings in a run's config.yaml, if the arguments name one. Nothing is composed into such a file."""
     path = Path(arguments.config_dir or "", arguments.config_name.removesuffix(".yaml") + ".yaml").expanduser()
-    if (arguments.config_dir, arguments.config_name) == (None, "config") or not path.is_file():
+    is_named = arguments.config_dir is not None or arguments.config_name != "config"
+    if not is_named or not path.is_file():
         return None
     settings = yaml_files.read(path)
     if "defaults" in settings or not settings.keys() >= {"run", "trainer", *GROUPS}:
         return None
+    # The new run gets a place of its own. A file without a data_version was written when there was only the first.
     settings["run"] = {"data_version": 1, **settings["run"], "dir": None, "sweep": None, "mirror": None}
     return with_defaults(settings)
 
 
 def typed_keys(overrides: Sequence[str]) -> set[str]:
-    return {one.key_or_group for one in compose.parse(compose.quote_paths(overrides))}
+    """Return the keys and groups that the overrides set."""
+    return {parsed.key_or_group for parsed in compose.parse(compose.quote_paths(overrides))}

@@ -14,9 +14,10 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hydra.types import RunMode
+from omegaconf import DictConfig
 
 from harness.cli import COMMANDS, configuring, heavy_imports, printing
 from harness.config import compose
@@ -27,6 +28,9 @@ from harness.record import status
 from harness.record.folder import RunFolder
 from harness.runtime import console, signals
 from harness.runtime.errors import InputError
+
+if TYPE_CHECKING:
+    from harness.launch.sweep import JobRecord
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,30 +49,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    composer, overrides = configuring.composer(arguments), compose.quote_paths(arguments.overrides)
+    composer = configuring.composer(arguments)
+    overrides = compose.quote_paths(arguments.overrides)
     if arguments.shell_completion:
         return _complete(composer, overrides)
     if arguments.hydra_help:
-        add_arguments(parser := argparse.ArgumentParser(add_help=False))
-        with composer.hydra() as hydra:
-            hydra.hydra_help(composer.config_name, parser, arguments)
-        return 0
+        return _show_hydra_help(composer, arguments)
     if (arguments.resolve or arguments.package) and not arguments.cfg:
         raise InputError("--resolve and --package only say what --cfg shows. Add --cfg job.")
     if arguments.cfg or arguments.info:
-        with composer.hydra() as hydra:
-            if arguments.cfg:
-                hydra.show_cfg(composer.config_name, overrides, arguments.cfg, arguments.package, arguments.resolve)
-            else:
-                hydra.show_info(arguments.info, composer.config_name, overrides)
-        return 0
+        return _show_config(composer, overrides, arguments)
     signals.stop_at_once()
     if arguments.multirun or "hydra.mode=MULTIRUN" in overrides:
         return _sweep(composer, overrides)
     composed = composer.compose(overrides)
-    if composed.hydra.mode == RunMode.MULTIRUN and not arguments.run:
+    if composed.hydra.mode == RunMode.MULTIRUN and not arguments.run:  # a config file asks for a sweep
         return _sweep(composer, overrides)
-    config, typed = validate(resolve(composed)), configuring.typed_keys(overrides)
+    return _train(composed, overrides)
+
+
+def _train(composed: DictConfig, overrides: list[str]) -> int:
+    """Train one run, alone or as one of torchrun's ranks, and return the exit status."""
+    config = validate(resolve(composed))
+    typed = configuring.typed_keys(overrides)
     with heavy_imports():
         from harness.launch import process, single, torchrun
 
@@ -76,53 +79,88 @@ def run(arguments: argparse.Namespace) -> int:
     if torchrun.is_meant(config):
         return torchrun.train(config, typed, interpolated(composed)).status
     config = single.with_forked_settings(config, typed, config.recovery.enabled)
-    return single.train(*single.choose_run(config, typed, interpolated(composed))).status
+    config, folder = single.choose_run(config, typed, interpolated(composed))
+    return single.train(config, folder).status
+
+
+def _sweep(composer: compose.Composer, overrides: list[str]) -> int:
+    """Run a sweep, show how its jobs ended, and return the exit status."""
+    with heavy_imports():
+        from harness.launch import process, sweep
+
+        process.preload()
+    records, exit_status = sweep.run(composer, overrides)
+    _show_jobs(records)
+    if exit_status > 128:
+        argv = [argument for argument in sys.argv[2:] if not argument.startswith("resume=")]
+        console.say(f"The sweep is stopped. To continue: {console.command('train', *argv, 'resume=auto')}")
+    return exit_status
+
+
+def _show_jobs(records: list["JobRecord"]) -> None:
+    """Print a table of the sweep's jobs, best first, and then the cause of each failure."""
+    jobs = [(record, _status_of(record)) for record in records]
+    jobs.sort(key=lambda job: (job[0].status != 0, status.rank(job[1])))
+    names = [" ".join(override(*pair) for pair in record.values.items()) or "(one job)" for record, _ in jobs]
+    statuses = [job_status for _, job_status in jobs]
+    header, *rows = tables.runs(statuses, names)
+    table = [["job", *header[1:], "folder"]]
+    table += [[*row, job_status["dir"]] for row, job_status in zip(rows, statuses, strict=True)]
+    console.say("")
+    printing.table(table)
+    printing.over_seeds([job_status for job_status in statuses if job_status["dir"]])
+    sys.stdout.flush()
+    for name, (record, _) in zip(names, jobs, strict=True):
+        if record.state in ("failed", "crashed"):
+            console.error(f"The job {name} {record.state}: {record.cause}")
+
+
+def _status_of(record: "JobRecord") -> dict[str, Any]:
+    """Return the status of a job's run, or an empty one if the job ended before it had a run."""
+    folder = RunFolder(Path(record.folder)) if record.folder else None
+    if folder and folder.is_run():
+        return {**status.of(folder), "state": record.state}
+    empty = {"step": 0, "total_steps": None, "loss": None, "best": None, "attempts": [], "dir": ""}
+    return {**empty, "state": record.state}
+
+
+def _show_hydra_help(composer: compose.Composer, arguments: argparse.Namespace) -> int:
+    parser = argparse.ArgumentParser(add_help=False)
+    add_arguments(parser)
+    with composer.hydra() as hydra:
+        hydra.hydra_help(composer.config_name, parser, arguments)
+    return 0
+
+
+def _show_config(composer: compose.Composer, overrides: list[str], arguments: argparse.Namespace) -> int:
+    with composer.hydra() as hydra:
+        if arguments.cfg:
+            hydra.show_cfg(composer.config_name, overrides, arguments.cfg, arguments.package, arguments.resolve)
+        else:
+            hydra.show_info(arguments.info, composer.config_name, overrides)
+    return 0
 
 
 def _complete(composer: compose.Composer, request: list[str]) -> int:
-    """Hydra's scripts call the program by its name alone, with the line so far in COMP_LINE."""
-    line, sys.argv[0] = os.environ.get("COMP_LINE", ""), "harness"
-    if any(word.startswith("query=") for word in request):
-        if not (named := re.match(r"\s*\S+\s+\S+\s", line)):
+    """Install or remove tab completion, or answer the shell's query.
+
+    Hydra's completion scripts call the program by its name alone, with the line so far in COMP_LINE.
+    """
+    sys.argv[0] = "harness"
+    if any(argument.startswith("query=") for argument in request):
+        line = os.environ.get("COMP_LINE", "")
+        program_and_command = re.match(r"\s*\S+\s+\S+\s", line)
+        if not program_and_command:
             print(*COMMANDS)
             return 0
         if line.split()[1] not in ("train", "drill"):
             return 0  # the shell goes on to file names
-        folder = re.search(r"\s(?:-cd|-cp|--config-dir|--config-path)[ =](\S+)\s", line)
-        composer = dataclasses.replace(composer, config_dir=folder[1]) if folder else composer
-        os.environ["COMP_LINE"] = "harness " + line[named.end() :]
+        if config_dir := re.search(r"\s(?:-cd|-cp|--config-dir|--config-path)[ =](\S+)\s", line):
+            composer = dataclasses.replace(composer, config_dir=config_dir[1])
+        os.environ["COMP_LINE"] = "harness " + line[program_and_command.end() :]  # Hydra knows of no commands
     try:
         with composer.hydra() as hydra:
             hydra.shell_completion(composer.config_name, request)
     except ValueError:
         raise InputError("Give -sc one of install=SHELL and uninstall=SHELL, for bash, zsh or fish.") from None
     return 0
-
-
-def _sweep(composer: compose.Composer, overrides: list[str]) -> int:
-    with heavy_imports():
-        from harness.launch import process, sweep
-
-        process.preload()
-    records, exit_status = sweep.run(composer, overrides)
-    nothing: dict[str, Any] = {"step": 0, "total_steps": None, "loss": None, "best": None, "attempts": []}
-    jobs = []
-    for record in records:
-        folder = RunFolder(Path(record.folder)) if record.folder else None
-        found = status.of(folder) if folder and folder.is_run() else {**nothing, "dir": ""}
-        jobs.append((record, {**found, "state": record.state}))
-    jobs.sort(key=lambda job: (job[0].status != 0, status.rank(job[1])))
-    names = [" ".join(override(*pair) for pair in record.values.items()) or "(one job)" for record, _ in jobs]
-    table = tables.runs([found for _, found in jobs], names)
-    folders = ["folder", *(found["dir"] for _, found in jobs)]
-    console.say("")
-    printing.table([["job" if not index else row[0], *row[1:], folders[index]] for index, row in enumerate(table)])
-    printing.over_seeds([found for _, found in jobs if found["dir"]])
-    sys.stdout.flush()
-    for name, (record, _) in zip(names, jobs, strict=True):
-        if record.state in ("failed", "crashed"):
-            console.error(f"The job {name} {record.state}: {record.cause}")
-    if exit_status > 128:
-        kept = [word for word in sys.argv[2:] if not word.startswith("resume=")]
-        console.say(f"The sweep is stopped. To continue: {console.command('train', *kept, 'resume=auto')}")
-    return exit_status

@@ -1,1 +1,1 @@
-"""Processes: finding a run, starting its attempts, watching them, and sweeping."""
+"""This package starts training: it finds the run, and supervises one run, a sweep, a rank or a rerun."""

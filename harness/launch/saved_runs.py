@@ -1,4 +1,4 @@
-"""A saved run's settings, as the base that a command's overrides apply to."""
+"""This module reads a saved run's settings, as the base that a command's overrides apply to."""
 
 import os
 from collections.abc import Mapping
@@ -8,12 +8,12 @@ from harness.config.settings import Settings, is_own_loop, with_defaults
 from harness.config.validate import validate
 from harness.record import recipe
 from harness.record.folder import RunFolder
-from harness.remote import locate
+from harness.remote.locate import locate, run_around
 from harness.runtime.errors import InputError
 
 
 def named_run(resume: Any) -> str | None:
-    """The folder in `resume=RUN`."""
+    """Return the path or URL in `resume=RUN`, or None if `resume` is one of its keywords."""
     return None if str(resume).lower() in ("true", "false", "auto", "none", "") else str(resume)
 
 
@@ -28,6 +28,7 @@ def can_join_ranks() -> bool:
 
 
 def trainer_settings(folder: RunFolder) -> Settings:
+    """Return a trainer run's checked settings. Without ranks to join, their strategy becomes `single`."""
     settings = with_defaults(recipe.settings_of(folder))
     if is_own_loop(settings):
         raise InputError(f"{folder} was made by a script's own loop, and only that script can run it.")
@@ -38,12 +39,16 @@ def trainer_settings(folder: RunFolder) -> Settings:
 
 
 def base_for(typed: Mapping[str, Any]) -> Settings | None:
-    """The settings of the run that `resume=` or `fork=` names, if either does."""
-    if path := named_run(typed.get("resume")):
-        settings = trainer_settings(folder := locate.run(path))
+    """Return the settings of the run that `resume=` or `fork=` names among the typed overrides, or None.
+
+    A fork inherits neither its parent's folder and mirror, nor what the parent itself began from.
+    """
+    if name := named_run(typed.get("resume")):
+        folder = locate(name)
+        settings = trainer_settings(folder)
         settings["run"].update(dir=None, mirror=folder.url or settings["run"]["mirror"])
         return settings
-    parent = locate.run_around(str(typed["fork"])) if typed.get("fork") else None
+    parent = run_around(str(typed["fork"])) if typed.get("fork") else None
     if parent and not is_own_loop(recipe.settings_of(parent)):
         settings = trainer_settings(parent)
         settings.update(fork_step=None, init_from=None, init_skip=[])

@@ -7,15 +7,15 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import torch.distributed as dist
 
 from harness.config.schema import Config
 from harness.config.validate import validate
-from harness.launch import saved_runs, single
-from harness.launch.supervision.child import POLL_SECONDS
+from harness.launch import process, saved_runs, single
+from harness.launch.supervision.child import POLL_SECONDS, ending_before_overlap
 from harness.launch.supervision.supervisor import Supervisor
 from harness.launch.supervision.trainer_attempts import InProcessAttempts, warn_of_unused_remedies
 from harness.record import code_record
@@ -73,7 +73,7 @@ def train(config: Config, typed: Collection[str], interpolated: Collection[str])
         ending = FINISHED
         if unfinished:
             if config.recovery.enabled:
-                watch = (heartbeat, config.recovery.hang_seconds)
+                watch = (heartbeat, config.recovery.hang_seconds, stack.close)
                 threading.Thread(target=_exit_on_hang, args=watch, daemon=True).start()
             ending = Supervisor(InProcessAttempts(settled, folder, heartbeat, ranks)).run()
             heartbeat.patience = FOREVER  # the last upload may take any time
@@ -102,11 +102,18 @@ def _as_launched(config: Config) -> Config:
     return config
 
 
-def _exit_on_hang(heartbeat: Heartbeat, hang_seconds: float | None) -> None:
-    """End this rank once it has made no progress for `hang_seconds`, so that the agent restarts the group."""
+def _exit_on_hang(heartbeat: Heartbeat, hang_seconds: float | None, close_run: Callable[[], None]) -> None:
+    """End this rank once it has made no progress for `hang_seconds`, so that the agent restarts the group.
+
+    A run that has saved and stopped needs no restart. Then `close_run` completes its uploads, and the stop stands.
+    """
     watchdog = Watchdog(heartbeat, hang_seconds)
     while not watchdog.too_long():
         time.sleep(POLL_SECONDS)
+    if heartbeat.overlapping:
+        stop = ending_before_overlap(heartbeat, "it hung")
+        closed = process.reported(close_run)
+        os._exit(closed.status or stop.status)
     console.error(f"Rank {os.environ['RANK']} has hung: no progress for {console.duration(watchdog.seconds)}.")
     faulthandler.dump_traceback()
     os._exit(1)

@@ -1,4 +1,7 @@
-"""Runs as a command names them: by a path, or by a mirror's URL."""
+"""This module finds the runs that a command names, by a path or by a mirror's URL, for reading.
+
+For a URL it returns a temporary copy, which holds as much of the run as `wanted` asks for. A local folder has it all.
+"""
 
 import os
 from pathlib import Path
@@ -12,18 +15,25 @@ from harness.runtime import urls
 Name = str | os.PathLike[str]
 
 
-def run(name: Name, wanted: Wanted = OUTLINE) -> RunFolder:
-    return mirrored.run_at(str(name), wanted) if urls.is_url(name) else folder.open_run(Path(name))
+def locate(name: Name, wanted: Wanted = OUTLINE) -> RunFolder:
+    """Return the one run at this path or URL, or raise an InputError that says what is there instead."""
+    if urls.is_url(name):
+        return mirrored.run_at(str(name), wanted)
+    return folder.open_run(Path(name))
+
+
+run = locate  # its former name, until the last caller has moved
 
 
 def runs(name: str, wanted: Wanted = OUTLINE) -> list[RunFolder]:
-    """The run, or all those under a folder."""
-    found = mirrored.runs_at(name, wanted) if urls.is_url(name) else folder.runs_under(Path(name).expanduser())
-    return found or [run(name)]
+    """Return the run at this path or URL, or all the runs under it. If there is none, raise an InputError."""
+    under = mirrored.runs_at(name, wanted) if urls.is_url(name) else folder.runs_under(Path(name).expanduser())
+    return under or [locate(name)]
 
 
 def run_around(name: Name, wanted: Wanted = OUTLINE) -> RunFolder | None:
-    """The run that is named, or one of whose checkpoints is."""
+    """Return the run that is named, or one of whose checkpoints is. A path that is neither gives None."""
     if urls.is_url(name):
-        return mirrored.run_at(mirrored.split(str(name))[0], wanted)
+        run_url, _ = mirrored.split(str(name))
+        return mirrored.run_at(run_url, wanted)
     return folder.run_around(Path(name).expanduser())

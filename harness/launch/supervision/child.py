@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable
 
-from harness.record.ending import Ending
+from harness.record.ending import Ending, stopped_by
 from harness.runtime import console
 from harness.runtime.heartbeat import Heartbeat, Watchdog
 
@@ -13,29 +13,45 @@ EXIT_SECONDS = 10.0  # a process that has lost its device may never finish exiti
 PendingStop = Callable[[], int]  # returns the number of the stop signal that has arrived, or 0
 
 
+def ending_before_overlap(heartbeat: Heartbeat, cause: str) -> Ending:
+    """Return the clean stop of an attempt that had saved, and then died or hung in its unsaved extra step."""
+    console.warn(f"The run is saved. The extra step after its stop failed ({cause}), so a resume will not repeat it.")
+    if heartbeat.stop_signal:
+        return stopped_by(heartbeat.stop_signal)
+    return Ending("stopped", "trainer.stop_at", 0)
+
+
 class Child(abc.ABC):
     """A child is a started attempt that shares a heartbeat with this process. It is forked, or is a command."""
 
     def __init__(self, heartbeat: Heartbeat) -> None:
         self._heartbeat = heartbeat
+        heartbeat.begun = False
+        heartbeat.overlapping = False
 
     def wait(self, hang_seconds: float | None, pending_stop: PendingStop) -> Ending:
         """Watch the attempt until it ends, or makes no progress for `hang_seconds`. Its process is gone afterwards."""
-        heartbeat = self._heartbeat
-        watchdog = Watchdog(heartbeat, hang_seconds)
         try:
-            while self._is_still_running():
-                heartbeat.stop = pending_stop()
-                if heartbeat.stop:
-                    self._stop_unless_saving(heartbeat.stop)
-                if not self._owes_progress():
-                    watchdog = Watchdog(heartbeat, hang_seconds)
-                if watchdog.too_long():
-                    self._dump_stacks()
-                    return Ending("crashed", f"hang: no progress for {console.duration(watchdog.seconds)}", 1)
-            return self._ending(pending_stop())
+            ending = self._watch(hang_seconds, pending_stop)
         finally:
             self._close()
+        if ending.state == "crashed" and self._heartbeat.overlapping:
+            return ending_before_overlap(self._heartbeat, ending.cause)
+        return ending
+
+    def _watch(self, hang_seconds: float | None, pending_stop: PendingStop) -> Ending:
+        heartbeat = self._heartbeat
+        watchdog = Watchdog(heartbeat, hang_seconds)
+        while self._is_still_running():
+            heartbeat.stop = pending_stop()
+            if heartbeat.stop:
+                self._stop_unless_saving(heartbeat.stop)
+            if not self._owes_progress():
+                watchdog = Watchdog(heartbeat, hang_seconds)
+            if watchdog.too_long():
+                self._dump_stacks()
+                return Ending("crashed", f"hang: no progress for {console.duration(watchdog.seconds)}", 1)
+        return self._ending(pending_stop())
 
     @abc.abstractmethod
     def kill(self) -> None:

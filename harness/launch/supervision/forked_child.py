@@ -27,7 +27,6 @@ class ForkedChild(Child):
     ) -> None:
         """Start `work`, with its messages copied to `log`. With `fresh` it gets a new interpreter, not a fork."""
         super().__init__(heartbeat)
-        heartbeat.begun = False
         heartbeat.patience = FOREVER  # until the child is up
         self.stacks = ""  # after `wait`: where its threads were when it crashed or hung
         self._stopped_by = 0
