@@ -120,7 +120,7 @@ def _status_of(record: "JobRecord") -> dict[str, Any]:
     folder = RunFolder(Path(record.folder)) if record.folder else None
     if folder and folder.is_run():
         return {**status.of(folder), "state": record.state}
-    empty = {"step": 0, "total_steps": None, "loss": None, "best": None, "attempts": [], "dir": ""}
+    empty: dict[str, Any] = {"step": 0, "total_steps": None, "loss": None, "best": None, "attempts": [], "dir": ""}
     return {**empty, "state": record.state}
 
 

@@ -57,7 +57,7 @@ class MlflowRun:
         """Return the oldest MLflow run with this id, or None. It may have been moved to any experiment."""
         experiment_ids = list(self._experiment_ids())
         query = f"tags.`{_ID_TAG}` = '{run_id}'"
-        runs = []
+        runs: list[Any] = []
         for start in range(0, len(experiment_ids), _EXPERIMENTS_PER_SEARCH):
             runs += self._client.search_runs(experiment_ids[start : start + _EXPERIMENTS_PER_SEARCH], query)
         return min(runs, key=lambda run: run.info.start_time, default=None)
