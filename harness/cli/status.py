@@ -7,8 +7,9 @@ from typing import Any
 from harness.cli import printing
 from harness.config.settings import is_own_loop
 from harness.evidence import seed_statistics, tables
-from harness.record import status
+from harness.record import mirror_progress, recipe, status
 from harness.record.folder import RunFolder, runs_under
+from harness.record.status import Status
 from harness.remote import locate
 from harness.runtime import console, urls
 from harness.runtime.errors import InputError
@@ -20,50 +21,62 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Print the status of the run or the runs that the arguments name, and return the exit status."""
     name = arguments.path or "runs"
-    path, is_url = Path(name).expanduser(), urls.is_url(name)
+    path = Path(name).expanduser()
+    is_url = urls.is_url(name)
     if arguments.path and not (is_url or path.is_dir()):
         raise InputError(f"There is no folder {path}. Give a run, or a folder of runs.")
     folders = locate.runs(name) if is_url else runs_under(path)
-    statuses = [status.of(one) for one in folders]
-    if folders and (folders[0].url == name.rstrip("/") or folders[0].path == path):
-        printing.as_json(statuses[0]) if arguments.json else _show(folders[0], statuses[0])
-        return 0
+    statuses = [status.of(folder) for folder in folders]
+    for folder in filter(mirror_progress.is_damaged, folders):
+        console.warn(f"{folder.mirror_progress} is damaged, so the mirror is not shown. A resume writes it anew.")
+
+    names_one_run = bool(folders) and (folders[0].url == name.rstrip("/") or folders[0].path == path)
     if arguments.json:
-        groups = {run: group for group in seed_statistics.groups(statuses) for run in group.runs}
-        for one in statuses:
-            group = groups.get(one["dir"])
-            one["seeds"] = group and {
-                "metric": group.metric,
-                "mean": group.mean,
-                "std": group.std,
-                "count": len(group.runs),
-            }
-        printing.as_json(statuses)
+        printing.as_json(statuses[0] if names_one_run else _with_seed_statistics(statuses))
+    elif names_one_run:
+        _show_run(folders[0], statuses[0])
     elif statuses:
-        printing.table(tables.runs(statuses, [one["dir"] for one in statuses]))
+        printing.table(tables.runs(statuses, [run_status["dir"] for run_status in statuses]))
         printing.over_seeds(statuses)
     else:
         console.say(f"There are no runs under {path}. To start one: {console.command('train')}")
     return 0
 
 
-def _show(folder: RunFolder, found: status.Status) -> None:
-    printing.table(tables.runs([found], [found["dir"]]))
+def _with_seed_statistics(statuses: list[Status]) -> list[Status]:
+    """Give each status the key `seeds`: the mean and deviation over the runs that differ from it only in the seed."""
+    seeds = {}
+    for group in seed_statistics.groups(statuses):
+        statistics = {"metric": group.metric, "mean": group.mean, "std": group.std, "count": len(group.runs)}
+        seeds.update(dict.fromkeys(group.runs, statistics))
+    return [{**run_status, "seeds": seeds.get(run_status["dir"])} for run_status in statuses]
+
+
+def _show_run(folder: RunFolder, run_status: Status) -> None:
+    """Print one run with its attempts, its checkpoints, its mirror and the way to continue it."""
+    printing.table(tables.runs([run_status], [run_status["dir"]]))
     print()
-    printing.table(tables.attempts(found))
-    console.say(f"\nCheckpoints: {console.some(map(str, found['checkpoints']), 20) or 'none'}")
-    if found["mirror"]:
-        console.say(_mirror(found["mirror"], remote=bool(folder.url)))
-    if found["state"] not in ("running", "finished"):
-        how = folder.resume_command()
-        console.say(f"To continue: {'run its script again' if is_own_loop(folder.settings()) else how}")
+    printing.table(tables.attempts(run_status))
+    console.say(f"\nCheckpoints: {console.some(map(str, run_status['checkpoints']), 20) or 'none'}")
+    if run_status["mirror"]:
+        console.say(_describe_mirror(run_status["mirror"], is_the_mirror=bool(folder.url)))
+    if run_status["state"] not in ("running", "finished"):
+        is_script = is_own_loop(recipe.settings_of(folder))
+        console.say(f"To continue: {'run its script again' if is_script else folder.resume_command()}")
 
 
-def _mirror(mirror: dict[str, Any], remote: bool) -> str:
+def _describe_mirror(mirror: dict[str, Any], is_the_mirror: bool) -> str:
+    """Return a line on how far a mirror has got. One with any problem is never called up to date."""
+    problem = f" {mirror['problem']}" if mirror["problem"] else ""
     if mirror["step"] is None:
-        return f"Mirror: {mirror['url']} has no checkpoint yet. {mirror['problem'] or ''}".rstrip()
-    behind = console.count(mirror["steps_behind"], "step")
-    lag = "" if remote else f", {behind} behind the newest checkpoint" if mirror["steps_behind"] else ", up to date"
-    sent = f"last written {console.duration(mirror['seconds_ago'])} ago"
-    return f"Mirror: {mirror['url']} has step {mirror['step']}{lag}; {sent}. {mirror['problem'] or ''}".rstrip()
+        return f"Mirror: {mirror['url']} has no checkpoint yet.{problem}"
+    line = f"Mirror: {mirror['url']} has step {mirror['step']}"
+    if mirror["steps_behind"] and not is_the_mirror:
+        line += f", {console.count(mirror['steps_behind'], 'step')} behind the newest checkpoint"
+    elif not (problem or is_the_mirror):
+        line += ", up to date"
+    if mirror["seconds_ago"] is not None:
+        line += f"; last written {console.duration(mirror['seconds_ago'])} ago"
+    return f"{line}.{problem}"

@@ -1,1 +1,13 @@
-"""Object stores and experiment trackers. Their clients do not survive a fork, so only an uploader imports them."""
+"""This package copies runs to object stores and experiment trackers, and reads them back.
+
+The clients of both do not survive a fork, so only the worker process (`worker.py`) imports them.
+
+| Module | Job |
+| --- | --- |
+| `uploads`, `mirrored`, `locate` | What the rest of the harness calls. They start workers. |
+| `store`, `s3` | Requests to an object store |
+| `records`, `mirror` | A mirror's format, and its one writer |
+| `lineage`, `logs` | Which of two copies is ahead, and which version of a log is the good one |
+| `fetch`, `catch_up` | From the mirror to a folder |
+| `mirror_upload`, `log_upload` | From the folder to the mirror |
+"""

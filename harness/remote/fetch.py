@@ -1,91 +1,135 @@
-"""From a mirror to a folder, as much of a run as is wanted. It runs in an uploader's process."""
+"""This module downloads a mirror's files into a folder. It runs in the worker's process."""
 
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TypeVar
 
 from harness.checkpoint import manifest, store
+from harness.checkpoint.manifest import Damaged, Manifest
 from harness.record.folder import RunFolder
 from harness.remote.mirror import Mirror
 from harness.remote.mirrored import Wanted
-from harness.runtime import console
+from harness.runtime import console, files
 from harness.runtime.errors import InputError, RunError
 
-
-class _Pruned(Exception):
-    pass
+T = TypeVar("T")
 
 
-def fetch(mirror: Mirror, folder: RunFolder, wanted: Wanted) -> None:
-    """Of the record that was read, or of a later one if a live run prunes that meanwhile."""
+class Pruned(Exception):
+    """A live run has deleted a part of the record that was being fetched."""
+
+
+def from_one_record(mirror: Mirror, work: Callable[[], T]) -> T:
+    """Do some fetching from the record that was read, or all over from a later one if a live run prunes it."""
     while True:
         try:
-            return _Fetch(mirror, folder).run(wanted)
-        except _Pruned:
+            return work()
+        except Pruned:
             mirror.read()
 
 
-def paths_of(mirror: Mirror, step: int) -> list[str]:
-    folders = [store.path_of(Path(), step).name, *mirror.record.checkpoints[str(step)]["frozen"]]
-    return [path for path in mirror.record.files if path.startswith(tuple(f"checkpoints/{one}/" for one in folders))]
+class Download:
+    """A `Download` fills the folder `target` from a mirror. Parts that the run in `local` has are taken from there."""
 
+    def __init__(self, mirror: Mirror, target: RunFolder, local: RunFolder | None = None) -> None:
+        self._mirror = mirror
+        self._target = target
+        self._local = local
 
-class _Fetch:
-    def __init__(self, mirror: Mirror, folder: RunFolder) -> None:
-        self._mirror, self._folder, self._files = mirror, folder, mirror.record.files
-        self._steps = sorted(map(int, mirror.record.checkpoints))
-
-    def run(self, wanted: Wanted) -> None:
-        folder = self._folder
-        for step in set(store.steps(folder.checkpoints)) - set(self._steps):
-            shutil.rmtree(store.path_of(folder.checkpoints, step))
-        self._get([folder.config.name, folder.attempts.name])
-        if wanted.logs:
-            self._get(path for path in self._files if not path.startswith("checkpoints/"))
-        else:  # the last rows, and the code that may be asked for
-            self._mirror.download(self._files.get(folder.metrics.name, [])[-2:], folder.metrics)
-            self._get(path for path in self._files if path.startswith("code/") and wanted.code)
-        if wanted.checkpoints == "all":
-            self._get(path for path in self._files if path.startswith("checkpoints/"))
-        elif wanted.checkpoints is None:
-            for step in self._steps:
-                store.path_of(folder.checkpoints, step).mkdir(parents=True, exist_ok=True)
-            for step in self._steps if wanted.logs else self._steps[-1:]:
-                self._get_manifest(step)
-        else:
-            self._get_checkpoints(wanted)
-
-    def _get_checkpoints(self, wanted: Wanted) -> None:
-        steps = [step for step in self._steps if wanted.up_to is None or step <= wanted.up_to]
-        best = self._mirror.record.checkpoints[str(self._steps[-1])]["best"]
-        if "newest" in (wanted.checkpoints or "") and steps and not any(map(self._get_checkpoint, reversed(steps))):
-            raise RunError(f"No good checkpoint is left in {self._mirror.url}. Resume from a local copy of the run.")
-        if "best" in (wanted.checkpoints or ""):
-            if best and best["step"] in steps:
-                self._get_checkpoint(best["step"])
-            elif wanted.checkpoints == "best":
-                raise InputError(f"{self._mirror.url} has no best checkpoint. Drop --best.")
-
-    def _get_manifest(self, step: int) -> None:
-        self._get([f"checkpoints/{store.path_of(Path(), step).name}/{manifest.NAME}"])
-
-    def _get_checkpoint(self, step: int) -> bool:
-        try:
-            store.verify(self._folder.checkpoints, step)  # this command may have fetched it before
-        except manifest.Damaged:
-            self._get(paths_of(self._mirror, step))
-        try:
-            return bool(store.verify(self._folder.checkpoints, step))
-        except manifest.Damaged:
-            shutil.rmtree(store.path_of(self._folder.checkpoints, step))
+    def file(self, path: str) -> bool:
+        """Fetch a file, and return whether it is sound. Of a damaged one, what is left is written."""
+        record = self._mirror.record
+        target = self._target.path / path
+        if path not in record.files:
             return False
+        if self._mirror.equals(target, record.files[path]):  # this command has fetched it before
+            return True
+        if self._mirror.download(record.files[path], target, self._local.path / path if self._local else None):
+            return True
+        if not self._mirror.is_current():
+            raise Pruned
+        if target == self._target.config and record.config:
+            files.write_whole(target, record.config.encode())
+            console.warn(f"{path} is damaged in {self._mirror.url}. The record's copy of it is used.")
+            return True
+        console.warn(f"{path} is damaged in {self._mirror.url}.")
+        return False
 
-    def _get(self, paths: Iterable[str]) -> None:
-        for path in (path for path in paths if path in self._files):
-            target = self._folder.path / path
-            if not target.resolve().is_relative_to(self._folder.path.resolve()):
-                raise RunError(f"{self._mirror.url} lists {path}, which lies outside a run. No harness wrote that.")
-            if not self._mirror.download(self._files[path], target):
-                if not self._mirror.is_current():
-                    raise _Pruned
-                console.warn(f"{path} is damaged in {self._mirror.url}.")
+    def files(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            self.file(path)
+
+    def manifest(self, step: int) -> Manifest | None:
+        """Fetch a checkpoint's manifest alone, and return it if it is sound."""
+        self.file(f"checkpoints/{store.path_of(Path(), step).name}/{manifest.NAME}")
+        try:
+            return manifest.read(store.path_of(self._target.checkpoints, step))
+        except Damaged:
+            return None
+
+    def checkpoint(self, step: int) -> Manifest | None:
+        """Fetch a checkpoint, and return its manifest if it verifies. One that does not is removed again."""
+        self.files(self._mirror.record.files_of(step))
+        try:
+            return store.verify(self._target.checkpoints, step)
+        except Damaged:
+            shutil.rmtree(store.path_of(self._target.checkpoints, step), ignore_errors=True)
+            return None
+
+
+def no_good_checkpoint(mirror: Mirror) -> RunError:
+    causes = f"{mirror.damage} " if mirror.damage else ""
+    return RunError(f"{causes}No good checkpoint is left in {mirror.url}. Resume from a local copy of the run.")
+
+
+def known_damage(mirror: Mirror) -> str | None:
+    """Return a sentence or two on the damage that has been seen in a mirror, or None if there is none."""
+    damaged = [path for path, parts in mirror.record.files.items() if mirror.verdict(parts) is False]
+    sentences = [mirror.damage] if mirror.damage else []
+    if damaged and mirror.is_current():  # or else a live run has pruned them
+        sentences.append(f"Parts of these files are damaged or missing there: {console.some(damaged, 3)}.")
+    return " ".join(sentences) or None
+
+
+def fetch(mirror: Mirror, folder: RunFolder, wanted: Wanted) -> None:
+    """Make a temporary copy of as much of a run as a reader wants."""
+    from_one_record(mirror, lambda: _fetch(mirror, folder, wanted))
+
+
+def _fetch(mirror: Mirror, folder: RunFolder, wanted: Wanted) -> None:
+    record = mirror.record
+    download = Download(mirror, folder)
+    for step in set(store.steps(folder.checkpoints)) - set(record.steps()):
+        shutil.rmtree(store.path_of(folder.checkpoints, step))
+    if wanted.logs:
+        download.files(record.logs())
+    else:
+        download.files([folder.config.name, folder.attempts.name])
+        mirror.download(record.files.get(folder.metrics.name, [])[-2:], folder.metrics)  # for the last rows
+        if wanted.code:
+            download.files(path for path in record.files if path.startswith("code/"))
+
+    if wanted.checkpoints == "all":
+        download.files(path for path in record.files if path.startswith("checkpoints/"))
+    elif wanted.checkpoints:
+        _fetch_chosen(mirror, download, wanted.checkpoints, wanted.up_to)
+    else:
+        for step in record.steps():
+            store.path_of(folder.checkpoints, step).mkdir(parents=True, exist_ok=True)
+        for step in reversed(record.steps()):
+            if download.manifest(step) and not wanted.logs:
+                break
+
+
+def _fetch_chosen(mirror: Mirror, download: Download, choice: str, up_to: int | None) -> None:
+    """Fetch the newest good checkpoint, the best one, or both."""
+    steps = [step for step in mirror.record.steps() if up_to is None or step <= up_to]
+    if "newest" in choice and steps and not any(map(download.checkpoint, reversed(steps))):
+        raise no_good_checkpoint(mirror)
+    if "best" in choice:
+        best = mirror.record.checkpoints[str(mirror.record.steps()[-1])]["best"]
+        if best and best["step"] in steps:
+            download.checkpoint(best["step"])
+        elif choice == "best":
+            raise InputError(f"{mirror.url} has no best checkpoint. Drop --best.")

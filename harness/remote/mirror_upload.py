@@ -1,246 +1,309 @@
-"""Keeping a run's mirror up to date. It runs in an uploader's process."""
+"""This module keeps a mirror up to date with a run's folder, and mends either from the other. The worker runs it."""
 
 import contextlib
-import io
+import dataclasses
 import os
 import shutil
 import time
-from collections.abc import Iterator
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 from harness.checkpoint import manifest, policy, store
+from harness.checkpoint.manifest import Manifest
 from harness.config.schema import CheckpointConfig
-from harness.metrics import rows
 from harness.metrics.best import BestTracker
-from harness.record import mirror_progress
 from harness.record.folder import RunFolder
-from harness.remote import fetch, mirrored
-from harness.remote.mirror import Mirror
-from harness.remote.mirrored import Wanted
-from harness.runtime import console, files
-from harness.runtime.errors import InputError, RunError, Superseded
+from harness.remote import catch_up, fetch, lineage, records
+from harness.remote.log_upload import LogUpload
+from harness.remote.mirror_writer import MirrorWriter
+from harness.remote.records import Files, Summary
+from harness.remote.takeover import Takeover
+from harness.runtime import console
+from harness.runtime.errors import RunError
 
 LOG_SECONDS = 30.0  # between sendings of the logs alone
-LOG_PART_BYTES = 1 << 20  # a growing file's last part is sent again each time
+PARTS_PER_CHECK = 32  # few enough that a new checkpoint does not wait long
 
-Files = dict[str, list[str]]
+Summaries = dict[int, Summary]  # by step
 
 
 class MirrorUpload:
-    def __init__(self, url: str, folder: RunFolder, writer: str, rules: dict[str, Any]) -> None:
-        self._mirror, self._folder, self._rules = Mirror(url, writer), folder, CheckpointConfig(**rules)
-        self._incoming = RunFolder(folder.incoming, url=url)
-        self._unchanged: dict[Path, tuple[Any, list[str]]] = {}  # of each log: its size and time, and its parts
-        self._passed_over: set[int] = set()
-        self._settled: object = None  # the folder's steps and history, when all of it had been sent
+    """A `MirrorUpload` does one round of sending at each call of `send`, once `takeover` has claimed the mirror."""
+
+    def __init__(
+        self,
+        mirror: MirrorWriter,
+        folder: RunFolder,
+        takeover: Takeover,
+        rules: dict[str, Any],
+        is_hurried: Callable[[], bool],
+        has_failed: Callable[[], bool],
+    ) -> None:
+        """`is_hurried` tells whether a stop signal has come, and `has_failed` whether the command ended in an error."""
+        self._is_hurried = is_hurried
+        self._has_failed = has_failed
+        self._mirror = mirror
+        self._folder = folder
+        self._takeover = takeover
+        self._rules = CheckpointConfig(**rules)
+        self._scratch = takeover.scratch
+        self._logs = LogUpload(mirror, folder, self._scratch)
+        self._unsendable: set[tuple[int, int]] = set()  # the step and the inode of each damaged local checkpoint
+        self._checked_locally: set[int] = set()
+        self._settled: object = None  # the folder's steps and the size of its history, when all had been sent
         self._sent_at = -LOG_SECONDS
-
-    def claim(self, may_fetch: bool) -> None:
-        """Become the mirror's writer. If it is ahead of the folder, fetch it."""
-        mirror, folder, incoming = self._mirror, self._folder, self._incoming
-        interrupted = (incoming.path / ".whole").exists()
-        while True:
-            behind = False
-            if mirror.read().checkpoints:
-                shutil.rmtree(incoming.checkpoints, ignore_errors=True)
-                fetch.fetch(mirror, incoming, mirrored.OUTLINE)
-                behind = interrupted or not _contains(folder, incoming)
-                if behind and not (may_fetch and (interrupted or _contains(incoming, folder))):
-                    problem = _conflict(folder, incoming) if may_fetch else Superseded()
-                    shutil.rmtree(incoming.path)
-                    raise problem
-            if mirror.claim():
-                break
-        if behind:
-            console.say(f"Fetching step {self._newest_sent()} from {mirror.url}.")
-            shutil.rmtree(incoming.checkpoints)
-            fetch.fetch(mirror, incoming, Wanted(logs=True, checkpoints="newest and best"))
-            _move_in(incoming, folder)
-        shutil.rmtree(incoming.path, ignore_errors=True)
-        self.note()
-
-    def rejoin(self) -> None:
-        """Go on where an uploader of the same command has died."""
-        self._mirror.read()
-        self._mirror.require_ours()
-
-    def _newest_sent(self) -> int | None:
-        return max(map(int, self._mirror.record.checkpoints), default=None)
+        self._told: set[str] = set()
 
     def note(self, problem: str | None = None) -> None:
-        known = None if self._mirror.record.number else mirror_progress.read(self._folder)
-        step, moment = (known["step"], known["time"]) if known else (self._newest_sent(), self._mirror.record.time)
-        mirror_progress.write(self._folder, self._mirror.url, step, moment, problem)
+        """Write down in the folder how far the mirror has got."""
+        self._takeover.note(problem)
 
     def send(self, final: bool) -> bool:
-        """One round. Gives whether there is more to send."""
+        """Do one round, and return whether there is more to do. `final` says that the command is over."""
+        try:
+            if not self._takeover.is_claimed:
+                if not (self._takeover.attempt_has_started() or (final and self._finished_run_needs_sending())):
+                    return False
+                self._takeover.claim()
+            return self._round(final)
+        except fetch.Pruned:
+            return True
+        finally:
+            shutil.rmtree(self._scratch.path, ignore_errors=True)
+
+    def _finished_run_needs_sending(self) -> bool:
+        """Return whether a command that had nothing to train has an upload to complete, or a mirror to mend."""
+        if self._has_failed() or not self._takeover.is_finished_and_unattended():
+            return False
+        while self._check_some():
+            pass
+        if self._unsent() or not self._mirror.is_doubled or self._logs.is_needed():
+            return True
+        self._report_damage()
+        return False
+
+    def _round(self, final: bool) -> bool:
         attempts = self._folder.attempts
         seen = store.steps(self._folder.checkpoints), attempts.is_file() and attempts.stat().st_size
         if seen == self._settled and not final and time.monotonic() - self._sent_at < LOG_SECONDS:
             return False
-        self._mirror.require_ours()
-        missing = self._missing()
-        # The newest comes first. A slow link must still get round to those that are kept for good.
-        lasting = policy.kept(replace(self._rules, keep_last=1), missing, self._costs(self._summaries(missing)))
-        for step in [*missing[-1:], *sorted(lasting - set(missing[-1:]))[:1]]:
-            self._commit(step)
-        if not missing:
-            self._commit(None)
+        self._settled = None
+        self._mirror.look_over()
+        is_done = self._must_wait() or self._send_due()
         self._sent_at = time.monotonic()
         self.note()
-        if final and self._passed_over & set(seen[0][-1:]):
+        if not is_done or self._check_some():
+            return True
+        self._report_damage()
+        if final and any(self._is_unsendable(step) and not self._is_in_mirror(step) for step in seen[0][-1:]):
             raise RunError("The newest checkpoint is damaged.")
-        self._settled = None if self._missing() else seen
-        return self._settled is None
+        self._settled = seen
+        return False
 
-    def _missing(self) -> list[int]:
-        """The local checkpoints that the mirror is to keep, and lacks."""
-        there, steps = self._mirror.record.checkpoints, store.steps(self._folder.checkpoints)
-        self._passed_over &= set(steps)
-        steps = [step for step in steps if step not in self._passed_over]
-        return [step for step in steps if there.get(str(step), {}).get("seal") != self._seal(step)]
+    def _send_due(self) -> bool:
+        """Send the logs and the most urgent checkpoints. Return whether the mirror lacks nothing more."""
+        unsent = self._unsent()
+        if not unsent:
+            return self._commit(None) and not self._unsent()
+        # The newest comes first. A slow link must still get round to those that are kept for good.
+        self._commit(unsent[-1])
+        costs = _costs(self._summaries() | self._local_summaries(unsent))
+        lasting = policy.kept(dataclasses.replace(self._rules, keep_last=1), unsent, costs) - {unsent[-1]}
+        if lasting:
+            self._commit(min(lasting))
+        return False
 
-    def _seal(self, step: int) -> str | None:
-        """The head of a manifest has its checksum."""
-        with (
-            contextlib.suppress(OSError),
-            open(store.path_of(self._folder.checkpoints, step) / manifest.NAME, "rb") as file,
-        ):
-            return file.read(128).partition(b'"checksum": "')[2][:32].decode("latin-1")
-        return None
+    # What each copy holds
 
-    def _summaries(self, steps: list[int]) -> dict[str, dict[str, Any]]:
-        found = dict(self._mirror.record.checkpoints)
+    def _summaries(self) -> Summaries:
+        return {int(step): summary for step, summary in self._mirror.record.checkpoints.items()}
+
+    def _local_summaries(self, steps: list[int]) -> Summaries:
+        summaries = {}
         for step in steps:
             with contextlib.suppress(manifest.Damaged):
-                one = manifest.read(store.path_of(self._folder.checkpoints, step))
-                notes = {"scores": one.notes.scores, "best": one.notes.best}
-                found[str(step)] = {"seal": self._seal(step), "frozen": list(one.frozen), **notes}
-        return found
+                checkpoint = manifest.read(store.path_of(self._folder.checkpoints, step))
+                summaries[step] = {
+                    "seal": lineage.seal_of(self._folder, step),
+                    "attempt": checkpoint.attempt,
+                    "frozen": list(checkpoint.frozen),
+                    "scores": checkpoint.notes.scores,
+                    "best": checkpoint.notes.best,
+                }
+        return summaries
 
-    def _costs(self, summaries: dict[str, dict[str, Any]]) -> dict[int, float]:
-        bests = [summaries[step]["best"] for step in sorted(summaries, key=int) if summaries[step]["best"]]
-        if not bests:
-            return {}
-        scores = {int(step): one["scores"] for step, one in summaries.items()}
-        scores |= {one["step"]: {one["monitor"]: one["value"]} for one in bests}
-        cost = BestTracker(bests[-1]["monitor"], bests[-1]["mode"]).cost
-        return {step: found for step, one in scores.items() if (found := cost(one)) is not None}
+    def _parts_of(self, step: int) -> list[str]:
+        return records.parts_of(self._mirror.record.files_of(step))
 
-    def _commit(self, step: int | None) -> None:
-        """Send the logs, and a checkpoint if one is named."""
-        summaries = self._summaries([] if step is None else [step])
-        sent = {} if step is None else self._send_checkpoint(step)
-        local = store.steps(self._folder.checkpoints)
-        if (step is not None and not sent) or not local:
-            return
-        # One past the local newest is from before the run fell back on an older one.
-        steps = [one for one in map(int, summaries) if one <= local[-1]]
-        if not (kept := policy.kept(self._rules, steps, self._costs(summaries)) | set(steps) & set(local)):
-            return
-        listed = {
-            path: self._mirror.record.files[path] for one in kept - {step} for path in fetch.paths_of(self._mirror, one)
-        }
-        listed |= sent | self._send_logs(max(kept))
-        if listed != self._mirror.record.files:
-            self._mirror.commit(listed, {str(one): summaries[str(one)] for one in sorted(kept)})
+    def _is_in_mirror(self, step: int) -> bool:
+        """Return whether the mirror lists a checkpoint of this step, in which no damage has been seen."""
+        return str(step) in self._mirror.record.checkpoints and not self._mirror.is_damaged(step)
+
+    def _is_same_in_both(self, step: int) -> bool:
+        summary = self._mirror.record.checkpoints.get(str(step))
+        return summary is not None and summary["seal"] == lineage.seal_of(self._folder, step)
+
+    def _identity(self, step: int) -> tuple[int, int]:
+        """Return what tells a local checkpoint from one that is later written or fetched in its place."""
+        with contextlib.suppress(FileNotFoundError):
+            return step, store.path_of(self._folder.checkpoints, step).stat().st_ino
+        return step, 0
+
+    def _is_unsendable(self, step: int) -> bool:
+        return self._identity(step) in self._unsendable
+
+    def _unsent(self) -> list[int]:
+        """Return the steps of the local checkpoints of which the mirror has no sound copy."""
+        steps = [step for step in store.steps(self._folder.checkpoints) if not self._is_unsendable(step)]
+        return [step for step in steps if not (self._is_same_in_both(step) and self._is_in_mirror(step))]
+
+    def _abandoned(self) -> list[int]:
+        """Return the steps of the mirror's checkpoints that a later attempt has gone back behind."""
+        starts = lineage.starts_of(self._folder)
+        return [
+            step
+            for step, summary in sorted(self._summaries().items())
+            if lineage.is_abandoned(step, summary["attempt"], starts) and not self._is_same_in_both(step)
+        ]
+
+    def _must_wait(self) -> bool:
+        """Return whether the mirror has a good checkpoint that is newer than any of this attempt's.
+
+        Sending now would replace the rows that lead to it.
+        """
+        local = [step for step in store.steps(self._folder.checkpoints) if not self._is_unsendable(step)]
+        for step in reversed(self._abandoned()):
+            if step > max(local, default=-1) and self._mirror.verify(self._parts_of(step)):
+                self._warn_once(f"{self._mirror.url} has step {step}. Nothing is sent until this attempt is that far.")
+                return True
+        return False
+
+    # Sending
+
+    def _commit(self, step: int | None) -> bool:
+        """Send the logs, and a checkpoint if one is named. Return False if it has to be tried again."""
+        record = self._mirror.record
+        abandoned = set(self._abandoned())
+        summaries = {old: summary for old, summary in self._summaries().items() if old not in abandoned}
+        shared_step = max(summaries, default=-1)
+        files_by_step = {old: record.files_of(old) for old in summaries}
+        if step is not None:
+            summaries |= self._local_summaries([step])
+            files_by_step[step] = self._send_checkpoint(step)
+            if not files_by_step[step] or step not in summaries:
+                return False
+        if not summaries:
+            return True
+        kept = self._kept(summaries, files_by_step)
+        listed: Files = {}
+        for kept_step in sorted(kept, key=lambda other: other == step):  # the new one's frozen files come last, and win
+            listed |= files_by_step[kept_step]
+        listed |= self._logs.send(max(kept), shared_step)
+        if listed == record.files and self._mirror.is_doubled:
+            return True
+        set_aside = dict(record.set_aside)
+        for old in abandoned - {step}:
+            set_aside |= {f"{path}@{record.number}": parts for path, parts in record.files_of(old).items()}
+        checkpoints = {str(kept_step): summaries[kept_step] for kept_step in sorted(kept)}
+        config = self._logs.config_text(listed)
+        return self._mirror.commit(listed, checkpoints=checkpoints, config=config, set_aside=set_aside)
+
+    def _kept(self, summaries: Summaries, files_by_step: dict[int, Files]) -> set[int]:
+        """Return the steps to keep. Only a checkpoint that is known to be sound can take another's place."""
+        costs = _costs(summaries)
+        sound = {step for step in summaries if self._mirror.verdict(records.parts_of(files_by_step[step]))}
+        kept = policy.kept(self._rules, sound, costs)
+        kept |= {step for step in summaries.keys() - sound if step in policy.kept(self._rules, sound | {step}, costs)}
+        return kept | (summaries.keys() & set(store.steps(self._folder.checkpoints)))
 
     def _send_checkpoint(self, step: int) -> Files:
-        """Its files are opened first, since the run may prune them while they are on their way."""
-        checkpoints, path = self._folder.checkpoints, store.path_of(self._folder.checkpoints, step)
+        """Verify a local checkpoint and send it. Return its files, or nothing if it is damaged or has been pruned."""
+        checkpoints = self._folder.checkpoints
+        path = store.path_of(checkpoints, step)
+        identity = self._identity(step)
         with contextlib.ExitStack() as stack:
             try:
-                found = manifest.read(path)
-                paths = [path / name for name in (manifest.NAME, *found.files)]
-                paths += [one for name in found.frozen for one in (checkpoints / name).glob("*.safetensors")]
-                opened = {self._name(one): stack.enter_context(open(one, "rb")) for one in paths}
-                store.verify(checkpoints, step, self._folder.vet())
+                checkpoint = manifest.read(path)
+                self._repair_frozen(checkpoint)
+                paths = [path / name for name in (manifest.NAME, *checkpoint.files)]
+                for name, frozen_record in checkpoint.frozen.items():
+                    paths += [checkpoints / name / stripe for stripe in frozen_record["files"]]
+                # They are opened first, since the run may prune them while they are on their way.
+                opened = {file: stack.enter_context(open(file, "rb")) for file in paths}
+                store.verify(checkpoints, step, self._folder.check_owner())
             except (manifest.Damaged, FileNotFoundError) as problem:
                 if path.exists():
-                    console.warn(f"{path} is damaged, so it is not mirrored: {problem}.")
-                    self._passed_over.add(step)
+                    self._warn_once(f"{path} is damaged, so it is not mirrored: {problem}.")
+                    self._unsendable.add(identity)
+                    self._checked_locally.discard(step)
                 return {}
-            there = {name: parts for name, parts in self._mirror.record.files.items() if "/frozen-" in name}
-            return {
-                name: there.get(name) or self._mirror.upload(file, os.fstat(file.fileno()).st_size)
-                for name, file in opened.items()
-            }
+            sent = {}
+            for file_path, file in opened.items():
+                name = file_path.relative_to(self._folder.path).as_posix()
+                parts = self._mirror.record.files.get(name)
+                if not (file_path.parent != path and parts and self._mirror.verdict(parts)):  # frozen, and there
+                    parts = self._mirror.upload(file, os.fstat(file.fileno()).st_size)
+                sent[name] = parts
+        self._checked_locally.add(step)
+        return sent
 
-    def _name(self, path: Path) -> str:
-        return path.relative_to(self._folder.path).as_posix()
+    def _repair_frozen(self, checkpoint: Manifest) -> None:
+        if checkpoint.frozen:
+            from harness.checkpoint import frozen  # NumPy is slow to import
 
-    def _logs(self) -> Iterator[Path]:
-        folder = self._folder
-        yield from (folder.config, folder.metrics, folder.epochs, folder.log)
-        for pattern in ("tensorboard/events.*", "set-aside/rows-*", "set-aside/config-*", "code/[!.]*"):
-            yield from folder.path.glob(pattern)
+            for path in frozen.repair(self._folder.checkpoints, checkpoint):
+                console.warn(f"{path} was damaged or missing, and is made anew from the files beside it.")
 
-    def _send_logs(self, newest: int) -> Files:
-        """As they were at one moment. A restart, which rolls the curve back, shows in attempts.jsonl."""
-        for _ in range(3):
-            attempts = self._folder.attempts.read_bytes()
-            told = _up_to(attempts, newest)
-            listed = {self._folder.attempts.name: self._mirror.upload(io.BytesIO(told), len(told), LOG_PART_BYTES)}
-            for path in self._logs():
-                with contextlib.suppress(FileNotFoundError):
-                    listed[self._name(path)] = self._send_log(path, newest if told != attempts else None)
-            if self._folder.attempts.read_bytes() == attempts:
-                return listed
-        return listed | {self._folder.metrics.name: self._send_log(self._folder.metrics, newest)}
+    # Mending
 
-    def _send_log(self, path: Path, last_step: int | None) -> list[str]:
-        with open(path, "rb") as file:
-            stat, there = os.fstat(file.fileno()), self._mirror.record.files.get(self._name(path))
-            size = rows.end_of(file, last_step) if path == self._folder.metrics else stat.st_size
-            if self._unchanged.get(path) != ((size, stat.st_mtime_ns), there):
-                self._unchanged[path] = (size, stat.st_mtime_ns), self._mirror.upload(file, size, LOG_PART_BYTES)
-        return self._unchanged[path][1]
+    def _check_some(self) -> bool:
+        """Check some files of either copy that this command has not checked yet. Return False if none are left."""
+        if self._is_hurried():
+            return False
+        in_both = set(store.steps(self._folder.checkpoints)) & set(self._mirror.record.steps())
+        for step in sorted(in_both - set(self._abandoned()) - self._checked_locally, reverse=True):
+            was_mended = self._mend_local(step)
+            self._checked_locally.add(step)
+            if was_mended or self._unsent():  # a new checkpoint comes first
+                return True
+        parts = records.parts_of(self._mirror.record.files)
+        unchecked = [name for name in parts if self._mirror.verdict([name]) is None]
+        self._mirror.verify(unchecked[:PARTS_PER_CHECK])
+        return bool(unchecked)
 
-
-def _up_to(attempts: bytes, step: int) -> bytes:
-    """The history, until it speaks of a checkpoint after `step`."""
-    end = 0
-    for line in attempts.splitlines(keepends=True):
-        one = files.parse_record(line) or {}
-        saved = one.get("event") == "start" or one.get("state") in ("finished", "stopped")
-        if saved and one.get("step", 0) > step:
-            return attempts[:end]
-        end += len(line)
-    return attempts
-
-
-def _contains(one: RunFolder, other: RunFolder) -> bool:
-    """Whether the other's newest checkpoint lies on the way to this one's."""
-    if (theirs := other.newest_manifest()) is None:
+    def _mend_local(self, step: int) -> bool:
+        """Replace a local checkpoint if it is damaged and the mirror's is not. Return whether it was replaced."""
+        if checkpoint := catch_up.verified(self._folder, step):
+            self._repair_frozen(checkpoint)
+            return False
+        path = store.path_of(self._folder.checkpoints, step)
+        if not path.exists():  # the run has pruned it
+            return False
+        checkpoint = fetch.Download(self._mirror, self._scratch, local=self._folder).checkpoint(step)
+        if not (checkpoint and path.exists()):
+            return False
+        catch_up.move_in_checkpoint(checkpoint, self._scratch, self._folder)
         return True
-    if (ours := one.newest_manifest()) is None:
-        return False
-    saver = [(attempt.number, attempt.started) for attempt in other.history() if attempt.number == theirs.attempt]
-    later = [attempt.start_step for attempt in one.history() if attempt.number > theirs.attempt]
-    shared = set(saver) <= {(attempt.number, attempt.started) for attempt in one.history()}
-    return shared and theirs.step <= min([ours.step, *later])
+
+    def _report_damage(self) -> None:
+        """Name the damage in the mirror that this folder has nothing to mend with."""
+        self.note()
+        if damage := fetch.known_damage(self._mirror):
+            self._warn_once(f"{self._mirror.url} cannot be mended from {self._folder}. {damage}")
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._told:
+            self._told.add(text)
+            console.warn(text)
 
 
-def _conflict(folder: RunFolder, mirror: RunFolder) -> InputError:
-    if not folder.is_same_run(mirror):
-        return InputError(f"{mirror} holds another run than {folder}. Give each run a mirror of its own.")
-    here, there = (max(store.steps(one.checkpoints)) for one in (folder, mirror))
-    return InputError(
-        f"{folder} (at step {here}) and {mirror} (at step {there}) have diverged: each has gone on without the other. "
-        f"Neither is changed.\nTo go on from the mirror, move {folder} out of the way, and run this again.\n"
-        "To go on from the folder, give it a new mirror, or none."
-    )
-
-
-def _move_in(incoming: RunFolder, folder: RunFolder) -> None:
-    """If a kill comes in between, the mark makes the next start fetch again."""
-    files.write_whole(incoming.path / ".whole", b"")
-    for step in store.steps(folder.checkpoints):
-        if step >= max(store.steps(incoming.checkpoints)) or step in store.steps(incoming.checkpoints):
-            store.remove(folder.checkpoints, step)
-    shutil.rmtree(folder.tensorboard, ignore_errors=True)
-    for path in sorted(one for one in incoming.path.rglob("*") if one.is_file() and one.name[0] != "."):
-        (target := folder.path / path.relative_to(incoming.path)).parent.mkdir(parents=True, exist_ok=True)
-        shutil.move(path, target)
+def _costs(summaries: Summaries) -> dict[int, float]:
+    """Return the monitored metric of each checkpoint that has it, turned so that lower is better."""
+    bests = [summaries[step]["best"] for step in sorted(summaries) if summaries[step]["best"]]
+    if not bests:
+        return {}
+    scores = {step: summary["scores"] for step, summary in summaries.items()}
+    scores |= {best["step"]: {best["monitor"]: best["value"]} for best in bests}  # it may have come after the save
+    tracker = BestTracker(bests[-1]["monitor"], bests[-1]["mode"])
+    costs = {step: tracker.cost(evaluation) for step, evaluation in scores.items()}
+    return {step: cost for step, cost in costs.items() if cost is not None}

@@ -121,7 +121,8 @@ def test_retention_holds_in_the_store_across_machines(url):
     tiny("second", f"run.mirror={url}", "checkpoint.every_steps=2")
     assert status(url)["checkpoints"] == kept("here") == [0, 8, 16, 20, 21] and 8 not in kept("second")
     used = {name for parts in record()["files"].values() for name in parts}
-    assert set(os.listdir("a store/parts")) == used and len(os.listdir("a store/records")) == 4  # two for a writer
+    assert set(os.listdir("a store/parts")) == used
+    assert len(os.listdir("a store/records")) == 8  # each writer's claim and last record, and their backups
 
 
 def test_a_url_names_a_run_in_every_command(finished, straight):

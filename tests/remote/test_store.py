@@ -18,11 +18,10 @@ from support import (
     Command,
     assert_same,
     harness,
-    python,
     refused,
     rows,
     status,
-    torchrun_words,
+    tiny,
     wait_until,
     waiting_process,
 )
@@ -145,13 +144,10 @@ def test_a_store_that_ignores_create_if_absent_is_refused():
 
 
 def test_ranks_go_on_from_the_mirror(minio):
-    def words(folder, *overrides):
-        return torchrun_words(2, *TINY, "strategy=ddp", f"run.dir={folder}", "resume=auto", *overrides)
-
-    python(*words("straight"))
-    python(*words("run", f"run.mirror={minio.place}", "trainer.stop_at=9"))
+    tiny("straight", "strategy=ddp", ranks=2)
+    tiny("run", "strategy=ddp", f"run.mirror={minio.place}", "trainer.stop_at=9", ranks=2)
     shutil.rmtree("run")
-    assert "from step 9" in python(*words("run", f"run.mirror={minio.place}"))
+    assert "from step 9" in tiny("run", "strategy=ddp", f"run.mirror={minio.place}", ranks=2).text
     assert_same("run", "straight")
 
 

@@ -1,0 +1,137 @@
+"""This module sends a run's logs to its mirror, in such a way that a damaged log never replaces a good one."""
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import xxhash
+
+from harness.metrics import rows
+from harness.record import recipe
+from harness.record.folder import RunFolder
+from harness.remote import fetch, lineage, logs, records
+from harness.remote.logs import Standing, Versions
+from harness.remote.mirror import LOG_PART_BYTES
+from harness.remote.mirror_writer import MirrorWriter
+from harness.remote.records import Files
+from harness.runtime import files
+
+
+class LogUpload:
+    """A `LogUpload` sends what has been added to each log. `scratch` takes the mirror's versions when they differ."""
+
+    def __init__(self, mirror: MirrorWriter, folder: RunFolder, scratch: RunFolder) -> None:
+        self._mirror = mirror
+        self._folder = folder
+        self._scratch = scratch
+        self._last_sent: dict[str, tuple[int, int, list[str]]] = {}  # each log's size, time of change, and parts
+        self._shared_step = -1
+
+    def is_needed(self) -> bool:
+        """Return whether the mirror lacks a sound copy of any log. Lines that were added to train.log do not count."""
+        listed = self._mirror.record.files
+        for path, name in self._logs():
+            if not path.is_file():
+                continue
+            if name not in listed or not self._mirror.verify(listed[name]):
+                return True
+            if path != self._folder.log and not self._mirror.equals(path, listed[name]):
+                return True
+        return False
+
+    def send(self, newest: int, shared_step: int) -> Files:
+        """Send the logs as they were at one moment, and return all that the mirror is to list.
+
+        `newest` is the step of the newest checkpoint that goes with them, and `shared_step` that of the newest one
+        that the mirror has already.
+        """
+        self._shared_step = shared_step
+        listed = self._mirror.record.logs()  # a log that has vanished from the folder stays
+        for _ in range(3):
+            history = lineage.read_or_empty(self._folder.attempts)
+            told = _up_to(history, newest)
+            listed[self._folder.attempts.name] = self._send(self._folder.attempts.name, io.BytesIO(told), len(told))
+            for path, name in self._logs():
+                if path != self._folder.attempts:
+                    with contextlib.suppress(FileNotFoundError):
+                        listed[name] = self._send_file(path, name, newest if told != history else None)
+            # A restart rolls the curve back, and shows in the history.
+            if lineage.read_or_empty(self._folder.attempts) == history:
+                return listed
+        with contextlib.suppress(FileNotFoundError):
+            listed[self._folder.metrics.name] = self._send_file(self._folder.metrics, self._folder.metrics.name, newest)
+        return listed
+
+    def config_text(self, listed: Files) -> str:
+        """Return the copy of config.yaml that goes into the record: the folder's, if that is the one being listed."""
+        name = self._folder.config.name
+        content = lineage.read_or_empty(self._folder.config)
+        is_listed = list(map(records.checksum_of, listed.get(name, []))) == [xxhash.xxh3_128_hexdigest(content)]
+        return content.decode(errors="replace") if is_listed else self._mirror.record.config
+
+    def _logs(self) -> Iterator[tuple[Path, str]]:
+        for path in logs.in_folder(self._folder):
+            yield path, path.relative_to(self._folder.path).as_posix()
+
+    def _send_file(self, path: Path, name: str, last_step: int | None) -> list[str]:
+        """Send a log unless it is unchanged. The curve is sent up to `last_step`, or up to its last whole row."""
+        with open(path, "rb") as file:
+            stat = os.fstat(file.fileno())
+            size = rows.end_of(file, last_step) if path == self._folder.metrics else stat.st_size
+            parts = self._mirror.record.files.get(name, [])
+            if self._last_sent.get(name) != (size, stat.st_mtime_ns, parts) or not self._mirror.verdict(parts):
+                parts = self._send(name, file, size)
+                self._last_sent[name] = (size, stat.st_mtime_ns, parts)
+        return parts
+
+    def _send(self, name: str, file: BinaryIO, size: int) -> list[str]:
+        """Send a log as it is if it has only grown, and otherwise the best that can be made of both versions."""
+        parts = self._mirror.record.files.get(name, [])
+        if self._mirror.begins_with(file, size, parts) and (file.tell() == size or self._may_grow(name, parts)):
+            return self._mirror.upload(file, size, LOG_PART_BYTES)
+        download = fetch.Download(self._mirror, self._scratch, local=self._folder)
+        is_sound = download.file(name)
+        file.seek(0)
+        versions = Versions(file.read(size), lineage.read_or_empty(self._scratch.path / name), is_sound)
+        download.file(self._folder.attempts.name)
+        best = self._standing().best(name, versions)
+        return self._mirror.upload(io.BytesIO(best), len(best), LOG_PART_BYTES)
+
+    def _may_grow(self, name: str, parts: list[str]) -> bool:
+        """Return whether added bytes are news. In a file that is written whole, they are damage."""
+        if name == self._folder.config.name and parts:
+            return not recipe.fault_in_config(self._folder, self._folder.newest_manifest())
+        return not (parts and name.startswith(("code/", "set-aside/")))
+
+    def _standing(self) -> Standing:
+        local_starts = lineage.starts_of(self._folder)
+        mirrored_starts = lineage.starts_of(self._scratch)
+        has_restarted = max(local_starts.items(), default=None) != max(mirrored_starts.items(), default=None)
+        record = self._mirror.record
+        return Standing(
+            self._folder,
+            self._folder.newest_manifest(),
+            self._shared_step,
+            local_starts,
+            mirrored_starts,
+            later="folder" if has_restarted else None,
+            is_training=True,
+            has_sent=record.number > record.claim,
+        )
+
+
+def _up_to(history: bytes, step: int) -> bytes:
+    """Return the history's whole lines, up to the last place where it speaks of no checkpoint after `step`."""
+    lines = history.split(b"\n")[:-1]
+    end = len(lines)
+    for index in reversed(range(len(lines))):
+        event = files.parse_record(lines[index]) or {}
+        is_at_checkpoint = event.get("event") == "start" or event.get("state") in ("finished", "stopped")
+        if is_at_checkpoint and isinstance(event.get("step"), int):
+            if event["step"] <= step:  # what came before is past, also if the run has fallen back since
+                break
+            end = index
+    return b"".join(line + b"\n" for line in lines[:end])
