@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := -m pytest --numprocesses 2
+WORKERS ?= 2
+# The slow tests come first. Handing out a few at a time lets the workers finish together.
+PYTEST := -m pytest --numprocesses $(WORKERS) --maxschedchunk 4 --durations 25
 
-.PHONY: train test test-slow test-long test-device test-windows test-ipex lint
+.PHONY: train test test-slow test-both test-long test-device test-windows test-ipex lint
 
 train: .venv/installed-for-training
 	$(BIN)/python -m harness train $(ARGS)
@@ -14,6 +16,10 @@ test: .venv/installed
 test-slow: .venv/installed .venv-minio .venv-mlflow
 	$(BIN)/python $(PYTEST) -m "slow and not long"
 
+# The two sets above in one session, so that no core idles between them
+test-both: .venv/installed .venv-minio .venv-mlflow
+	$(BIN)/python $(PYTEST) -m "not long"
+
 # Those that take minutes each, which CI has no time for
 test-long: .venv/installed .venv-minio .venv-mlflow
 	$(BIN)/python $(PYTEST) -m long
@@ -23,9 +29,8 @@ test-device: .venv/installed
 	$(BIN)/python $(PYTEST) -m device
 
 # Windows's Python and torch under Wine
-test-windows:
-	.ci/windows-python .venv-windows
-	.venv-windows/python -m pytest --confcutdir tests/windows tests/windows
+test-windows: .venv-windows/installed
+	.venv-windows/python -m pytest --durations 5 -p no:cacheprovider --confcutdir tests/windows tests/windows
 
 # The resume tests again, on torch 2.8 with Intel's extension
 test-ipex: .venv/installed .venv-ipex/installed
@@ -47,9 +52,16 @@ lint: .venv/installed
 	$(PYTHON) install.py --venv .venv --extras dev,sweeps,ecosystem,mirror,mlflow,wandb
 	touch $@ .venv/installed-for-training
 
+# uv unpacks torch's gigabytes faster than pip. The tests find the harness itself in this folder.
 .venv-ipex/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-ipex
-	.venv-ipex/bin/python -m pip install --editable ".[dev,ipex]"
+	.venv-ipex/bin/python -m pip install uv
+	.venv-ipex/bin/uv pip install --quiet --system-certs --python .venv-ipex/bin/python \
+		--requirements pyproject.toml --extra dev --extra ipex
+	touch $@
+
+.venv-windows/installed: pyproject.toml .ci/windows-python
+	.ci/windows-python .venv-windows
 	touch $@
 
 .venv-minio:
