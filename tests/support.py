@@ -195,12 +195,43 @@ def assert_equal_tensors(first, second):
         assert first[name].dtype == second[name].dtype and torch.equal(first[name].cpu(), second[name].cpu()), name
 
 
+def _curve(run, *prefixes):
+    return [{key: value for key, value in row.items() if key.startswith(prefixes)} for row in rows(run)]
+
+
+def _finishes(run):
+    """Return the events in which the run finished. There are several if it was given more steps afterwards."""
+    events = []
+    for line in Path(run, "attempts.jsonl").read_bytes().splitlines():
+        with contextlib.suppress(ValueError):  # a test may have damaged the line
+            events.append(json.loads(line))
+    return [event for event in events if isinstance(event, dict) and event.get("state") == "finished"]
+
+
+def _test_metrics(run):
+    """Return the test metrics by step, without those of an earlier finish from which the run was extended."""
+    curve = _curve(run, "step", "test")
+    earlier_ends = {event["step"] for event in _finishes(run)} - {curve[-1]["step"]}
+    return [row for row in curve if len(row) > 1 and row["step"] not in earlier_ends]
+
+
 def assert_same(run, other):
-    """Equal bits in every logged training value, every tensor and all other state."""
-    curves = [
-        [{k: v for k, v in row.items() if k.startswith(("train/", "step", "epoch"))} for row in rows(one)]
-        for one in (run, other)
-    ]
+    """Assert equal bits in all training, and in every evaluation, the best record and the patience count."""
+    assert_same_training(run, other)
+    assert _curve(run, "step", "val") == _curve(other, "step", "val")
+    assert _test_metrics(run) == _test_metrics(other)
+    notes, other_notes = manifest(run)["notes"], manifest(other)["notes"]
+    assert notes["scores"] == other_notes["scores"]
+    assert notes["best"] == other_notes["best"]
+    if "since_best" in other_notes:  # the first release had no patience
+        assert notes["since_best"] == other_notes["since_best"]
+    if _finishes(run) and _finishes(other):
+        assert _finishes(run)[-1]["best"] == _finishes(other)[-1]["best"]
+
+
+def assert_same_training(run, other):
+    """Assert equal bits in every training value, tensor and other state. The runs may evaluate at different steps."""
+    curves = [_curve(one, "train/", "step", "epoch") for one in (run, other)]
     assert curves[0] and curves[0] == curves[1]
     ends = manifest(run), manifest(other)
     for part in ("step", "epoch", "offset", "state", "tensors"):
