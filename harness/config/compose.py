@@ -18,11 +18,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from harness.config import hydra_private, schema, yaml_files
+from harness.config import hydra_private, schema, secret_settings, yaml_files
 from harness.config.groups import GROUPS
 from harness.config.settings import flatten, override
 from harness.config.validate import resolve, unknown_key, validate
-from harness.runtime import console
+from harness.runtime import command_secrets, console
 from harness.runtime.errors import InputError
 
 _PATH_KEYS: tuple[str, ...] = (
@@ -40,28 +40,38 @@ _PATH_KEYS += ("run.mirror", "log.mlflow", "log.wandb")
 _OPEN_KEYS = ("eval.metrics.", "optimizer.groups.", "data.sampler.", "data.collate_fn.", "data.val_collate_fn.")
 
 
-def quote_paths(overrides: Sequence[str]) -> list[str]:
-    """Let paths be typed as they are, although Hydra's grammar has no accents or brackets."""
-    quoted = []
+def prepare_overrides(overrides: Sequence[str]) -> list[str]:
+    """Return typed overrides as Hydra is to get them: with paths quoted, and secrets moved into the environment."""
+    prepared = []
     for line in overrides:
         line.encode()  # fails, with the line in its message, if the locale could not decode it
         key, _, value = line.partition("=")
-        brackets = itertools.accumulate((mark in "[{(") - (mark in "]})") for mark in value)
-        if max(brackets, default=0) > yaml_files.MAX_DEPTH:
+        depths = itertools.accumulate((mark in "[{(") - (mark in "]})") for mark in value)
+        if max(depths, default=0) > yaml_files.MAX_DEPTH:
             raise InputError(f"{key} is nested deeper than the limit of {yaml_files.MAX_DEPTH} levels. Simplify it.")
-        if key in _PATH_KEYS and value and value[0] not in "'\"" and "${" not in value:
-            is_path = os.path.exists(os.path.expanduser(value)) and value not in ("true", "false", "null")
-            try:
-                read = OverridesParser.create().parse_overrides([line])[0]
-                is_path |= not read.is_sweep_override() and type(read.value()) in (int, float)  # 2024_01_15, 1e-3
-            except OverrideParseException:
-                is_path = True
-            line = override(key, value) if is_path else line
+        if key in _PATH_KEYS and _needs_quotes(key, value):
+            line = override(key, value)
         if key.startswith(_OPEN_KEYS):
             # Any name may follow these keys. Hydra wants a + for that.
             line = f"++{line}"
-        quoted.append(line)
-    return quoted
+        prepared.append(secret_settings.out_of_override(line))
+    return prepared
+
+
+quote_paths = prepare_overrides
+
+
+def _needs_quotes(key: str, value: str) -> bool:
+    """Return whether Hydra might misread a path. Its grammar has no accents, and takes 2024_01_15 for a number."""
+    if not value or value[0] in "'\"" or "${" in value:
+        return False
+    if os.path.exists(os.path.expanduser(value)) and value not in ("true", "false", "null"):
+        return True
+    try:
+        parsed = OverridesParser.create().parse_overrides([f"{key}={value}"])[0]
+    except OverrideParseException:
+        return True
+    return not parsed.is_sweep_override() and type(parsed.value()) in (int, float)
 
 
 def parse(overrides: Sequence[str]) -> list[Override]:
@@ -75,8 +85,9 @@ def friendly_errors() -> Iterator[None]:
     try:
         yield
     except OverrideParseException as problem:
+        (line,) = command_secrets.starred([problem.override])
         raise InputError(
-            f"Cannot read the override {problem.override}: {str(problem).splitlines()[0]}\n"
+            f"Cannot read the override {line}: {str(problem).splitlines()[0]}\n"
             "Write key=value, and put a value with special characters in quotes: \"key='a, b'\"."
         ) from None
     except MissingConfigException as problem:
@@ -142,4 +153,4 @@ class Composer:
         return f"{message}\nTo see all settings: {console.command('train', '--cfg', 'job')}"
 
     def config(self, overrides: Sequence[str]) -> schema.Config:
-        return validate(resolve(self.compose(quote_paths(overrides))))
+        return validate(resolve(self.compose(prepare_overrides(overrides))))

@@ -20,7 +20,7 @@ from hydra.plugins.config_source import ConfigSource
 from hydra.types import RunMode
 from omegaconf import DictConfig, open_dict
 
-from harness.config import yaml_files
+from harness.config import secret_settings, yaml_files
 from harness.config.groups import GROUPS
 from harness.config.settings import CONF, DATA_ROOT, Settings
 from harness.config.validate import replace_text
@@ -47,7 +47,7 @@ class _Repository(ConfigRepository):
         if path is None or path.is_relative_to(CONF):
             return super().load_config(config_path)
         content = yaml_files.checked(path)
-        user_code.CONFIGS[name] = content
+        user_code.CONFIGS[name] = secret_settings.out_of_file(content)
         if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise InputError(f"{path} is in UTF-16, which Hydra cannot read. Save it as UTF-8.")
         loaded = super().load_config(config_path)
@@ -73,7 +73,9 @@ class _Loader(ConfigLoaderImpl):
             there = dict(defaults.overrides.known_choices)
             there.update({g: node.get("_kind_", "custom") for g, node in self._saved_groups().items()})
             self._swapped = {g for g in self._swapped if chosen[g].value() != there.get(g)}
-        return super().load_configuration(config_name, overrides, *args, **kwargs)
+        composed = super().load_configuration(config_name, overrides, *args, **kwargs)
+        secret_settings.out_of_composed(composed)
+        return composed
 
     def _saved_groups(self) -> dict[str, Any]:
         return {group: node for group, node in (self._base or {}).items() if group in GROUPS}

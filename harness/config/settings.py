@@ -11,7 +11,7 @@ from typing import Any
 
 from harness.config import schema, yaml_files
 from harness.config.groups import GROUPS
-from harness.runtime import urls
+from harness.runtime import secrets, urls
 
 Settings = dict[str, Any]
 
@@ -51,7 +51,7 @@ def settings_of(config: schema.Config) -> Settings:
     settings["resume"], settings["trainer"]["stop_at"], settings["run"]["dir"] = False, None, None
     settings["trainer"]["max_time"], settings["code"] = None, "current"
     if isinstance(url := settings["data"].get("url"), str):
-        settings["data"]["url"] = urls.without_credentials(url)
+        settings["data"]["url"] = secrets.masked(urls.without_credentials(url), "data.url")
     return settings
 
 
@@ -80,6 +80,11 @@ def _classes() -> dict[str, str]:
         if dataclasses.is_dataclass(section)
         for one in dataclasses.fields(section)
     }
+
+
+def is_built_in(key: str) -> bool:
+    """Return whether the schema lists a dotted key. Any other is an argument of the user's code, or a mistake."""
+    return key in _classes()
 
 
 @functools.lru_cache(4096)
@@ -128,8 +133,20 @@ def differences(old: Settings, new: Settings, *classes: str) -> list[Difference]
 
 
 def compare_flat(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Difference]:
-    pairs = (Difference(key, old.get(key, ABSENT), new.get(key, ABSENT)) for key in {**old, **new})
-    return [pair for pair in pairs if pair.old != pair.new and repr(pair.old) != repr(pair.new)]  # NaN
+    """Return the differences between two flat dicts. A rotated secret is none, and no difference shows a secret."""
+    changed = []
+    for key in {**old, **new}:
+        before = old.get(key, ABSENT)
+        after = new.get(key, ABSENT)
+        if before == after or repr(before) == repr(after):  # NaN is not equal to itself
+            continue
+        if key in old:
+            before = secrets.masked(before, key)
+        if key in new:
+            after = secrets.masked(after, key)
+        if key not in old or key not in new or not secrets.differ_only_in_secrets(before, after):
+            changed.append(Difference(key, before, after))
+    return changed
 
 
 def show(value: Any) -> str:

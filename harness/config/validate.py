@@ -10,7 +10,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from harness.config import schema, yaml_files
+from harness.config import schema, secret_settings, yaml_files
 from harness.config.groups import GROUPS
 from harness.config.schema import Config
 from harness.config.settings import DATA_ROOT, Settings, flatten, kind_of, options_of, seconds_in, show, with_defaults
@@ -23,30 +23,27 @@ _LIMITS = {"minimum": "from", "exclusiveMinimum": "above", "maximum": "up to", "
 
 
 def resolve(composed: DictConfig) -> Settings:
-    """Plain settings with interpolations filled in, except `${data.root}`, so that data can move."""
+    """Return a composed config as plain settings, with its interpolations filled in.
+
+    Two kinds are left as they are: `${data.root}`, so that the data can move, and references to secrets.
+    """
     marker = "\0data.root\0"
-    _limit_expansion(OmegaConf.to_container(composed))
+    raw: Any = OmegaConf.to_container(composed)
+    _limit_expansion(raw)
     try:
-        root = OmegaConf.select(composed, "data.root")
-        copy: Any = OmegaConf.create(_with_secrets_unread(OmegaConf.to_container(composed)))
-        copy.pop("hydra", None)
-        OmegaConf.update(copy, "data.root", marker)
-        settings = replace_text(OmegaConf.to_container(copy, resolve=True), marker, DATA_ROOT)
+        with secret_settings.left_unread(raw):
+            root = OmegaConf.select(composed, "data.root")
+            copy: Any = OmegaConf.create(raw)
+            copy.pop("hydra", None)
+            OmegaConf.update(copy, "data.root", marker)
+            settings = replace_text(OmegaConf.to_container(copy, resolve=True), marker, DATA_ROOT)
     except OmegaConfBaseException as problem:
         raise InputError(f"{problem.full_key}: {str(problem).splitlines()[0]}. Correct the value.") from None
     settings["data"]["root"] = root
     if root is None:
         del settings["data"]["root"]
+    secret_settings.out_of_resolved(settings)
     return settings
-
-
-def _with_secrets_unread(value: Any, in_target: bool = False) -> Any:
-    """`${oc.env:HF_TOKEN}` in an argument of the user's code stays as it is, until that code is called."""
-    if isinstance(value, dict):
-        return {key: _with_secrets_unread(item, in_target or "_target_" in value) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_secrets_unread(item, in_target) for item in value]
-    return urls.SECRET_VARIABLE.sub(r"\\\g<0>", value) if in_target and isinstance(value, str) else value
 
 
 def _limit_expansion(settings: Any) -> None:

@@ -7,7 +7,7 @@ import traceback
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from harness.runtime import signals
+from harness.runtime import secrets, signals
 from harness.runtime.errors import HarnessError, NonFinite
 
 if TYPE_CHECKING:
@@ -50,7 +50,7 @@ def ending_of(error: BaseException | None) -> Ending:
         return stopped_by(signal.SIGINT)
     if isinstance(error, bdb.BdbQuit):
         return Ending("failed", "the debugger quit", 1)
-    text = next(iter(str(error).strip().splitlines()), "")[:300]
+    text = next(iter(secrets.starred(str(error)).strip().splitlines()), "")[:300]
     if isinstance(error, NonFinite):
         return Ending("failed", text, error.status, non_finite=error.step, replay=error.replay)
     if isinstance(error, HarnessError):

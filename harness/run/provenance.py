@@ -14,7 +14,7 @@ import torch
 import xxhash
 
 from harness.config.settings import compare_flat
-from harness.runtime import clock, signals, urls, user_code
+from harness.runtime import clock, command_secrets, signals, user_code
 from harness.runtime.hardware import devices
 from harness.runtime.user_code import Source
 
@@ -63,7 +63,7 @@ def _users_modules() -> dict[str, set[Source]]:
 def command() -> dict[str, Any]:
     """What was typed, and where. `launch` is the same in all ranks that one torchrun has started and restarted."""
     launch = os.environ.get("TORCHELASTIC_RUN_ID") and _agent()
-    return {"command": urls.without_secrets(sys.argv[1:]), "cwd": os.getcwd(), "launch": launch}
+    return {"command": command_secrets.starred(sys.argv[1:]), "cwd": os.getcwd(), "launch": launch}
 
 
 def _agent() -> str:
@@ -77,7 +77,8 @@ def script() -> dict[str, Any] | None:
     if not getattr(main, "__file__", None) or signals.in_notebook():
         return None
     name = main.__spec__ and main.__spec__.name.removesuffix(".__main__")
-    return {"words": [*(["-m", name] if name else sys.argv[:1]), *command()["command"]], "cwd": _STARTED_IN}
+    program = ["-m", name] if name else sys.argv[:1]
+    return {**command_secrets.recorded([*program, *sys.argv[1:]]), "cwd": _STARTED_IN}
 
 
 def _hash(sources: Iterable[Source]) -> str:

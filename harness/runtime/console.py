@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from harness.runtime import files
+from harness.runtime import command_secrets, files, secrets
 
 VERBATIM = "--%"
 
@@ -50,7 +50,7 @@ def some(names: Iterable[str], most: int = 8) -> str:
 def command(*words: object) -> str:
     """A harness command line that can be pasted into a shell: on Windows, into cmd and PowerShell alike."""
     join = join_for_windows if os.name == "nt" else shlex.join
-    return "python -m harness " + join([str(word) for word in words])
+    return "python -m harness " + join(command_secrets.masked([str(word) for word in words]))
 
 
 def join_for_windows(words: Sequence[str]) -> str:
@@ -93,15 +93,15 @@ _log.addHandler(_terminal)
 
 
 def say(message: str) -> None:
-    _log.info(plain(message))
+    _log.info(plain(secrets.starred(message)))
 
 
 def warn(message: str) -> None:
-    _log.warning(plain(f"Warning: {message}"))
+    _log.warning(plain(secrets.starred(f"Warning: {message}")))
 
 
 def error(message: str) -> None:
-    _log.error(plain(f"Error: {message}"))
+    _log.error(plain(secrets.starred(f"Error: {message}")))
 
 
 @contextlib.contextmanager

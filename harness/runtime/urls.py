@@ -1,27 +1,22 @@
-"""URLs where a path may stand, and keeping credentials out of what is written down."""
+"""URLs are recognised here where a path may stand, and their credentials are refused or removed."""
 
-import itertools
 import os
 import re
-from collections.abc import Sequence
 from typing import Any
 
+from harness.runtime import secrets
 from harness.runtime.errors import InputError
 
 STORES = ("s3", "gs", "az", "file")
 
-_SECRET = r"(?:secret|passw(?:or)?d|credentials?|token|(?:api|access|account|private|sas)[-_]?key(?:_id)?)"
-_SECRET_NAME = re.compile(rf"{_SECRET}$", re.IGNORECASE)
-_OF_A_TOKENIZER = re.compile(r"(pad|[be]os|eot|unk|sep|cls|mask|max|per|first|last|start|stop|end)[-_]?token$", re.I)
-SECRET_VARIABLE = re.compile(rf"(?<!\\)\$\{{oc\.env:(\w*{_SECRET})\}}", re.IGNORECASE)
-
 
 def is_url(value: Any) -> bool:
+    """Return whether a value is text that begins with a scheme. A Windows drive letter is no scheme."""
     return isinstance(value, str) and bool(re.match(r"[A-Za-z][\w+.-]+://", value))
 
 
 def of_store(key: str, url: str) -> str:
-    """The URL of a place in an object store, in its one spelling."""
+    """Check that the setting `key` names a place in an object store, and return the URL without a final slash."""
     require_no_credentials(key, url)
     scheme, _, place = url.partition("://")
     if scheme not in STORES or not place.strip("/") or (scheme == "file") != place.startswith("/"):
@@ -33,7 +28,9 @@ def of_store(key: str, url: str) -> str:
 
 
 def require_no_credentials(key: str, url: str) -> None:
-    if (clean := without_credentials(url)) != url:
+    """Refuse a URL with a user, a password or a query, for a setting that is written into the run's files."""
+    clean = without_credentials(url)
+    if clean != url:
         raise InputError(
             f"{key} would put a credential into the run's files. Write {clean}, and give the rest through the "
             "environment."
@@ -41,30 +38,14 @@ def require_no_credentials(key: str, url: str) -> None:
 
 
 def without_credentials(text: str) -> str:
-    """Each URL in the text, less its user, password and query."""
-    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", re.sub(r"(://)[^\s/]*@", r"\1", text))
+    """Return the text with the user, password and query removed from each URL in it."""
+    without_user = re.sub(r"(://)[^\s/]*@", r"\1", text)
+    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", without_user)
 
 
 def redacted(text: str) -> str:
-    """Another program's message, which may quote the request that it was sent."""
+    """Return another program's message without secrets. It may quote the request that it was sent."""
     for name, value in os.environ.items():
-        if len(value) >= 6 and _SECRET_NAME.search(name):
-            text = text.replace(value, "***")
-    return without_credentials(text)
-
-
-def without_secrets(words: Sequence[str]) -> list[str]:
-    """A command line, less the values of options such as --api-key."""
-    kept = []
-    for before, word in itertools.pairwise(["", *words]):
-        name, equals, value = word.partition("=")
-        if before.startswith("--") and "=" not in before and _names_a_secret(before) and word[:1] != "-":
-            word = "***"
-        elif equals and _names_a_secret(name) and "${" not in value:
-            word = f"{name}=***"
-        kept.append(redacted(word))
-    return kept
-
-
-def _names_a_secret(option: str) -> bool:
-    return bool(_SECRET_NAME.search(option)) and not _OF_A_TOKENIZER.search(option)
+        if len(value) >= 6 and secrets.is_secret_name(name):
+            text = text.replace(value, secrets.STARS)
+    return without_credentials(secrets.starred(text))

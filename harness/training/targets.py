@@ -13,7 +13,7 @@ from hydra.utils import get_object, instantiate
 
 from harness.config.settings import DATA_ROOT
 from harness.config.validate import replace_text
-from harness.runtime import urls, user_code
+from harness.runtime import secrets, user_code
 from harness.runtime.errors import InputError
 
 logging.getLogger("hydra.utils").addHandler(logging.NullHandler())  # or it would print what it goes on to raise
@@ -44,10 +44,9 @@ def _is_attribute(cause: BaseException, name: str) -> bool:
 def build(key: str, node: Mapping[str, Any], root: str, *arguments: Any) -> Any:
     """Hydra's `instantiate`, with plain containers. An exception of the user's own comes through as it is."""
     _check(key, node, len(arguments))
+    settings = replace_text(dict(node), DATA_ROOT, os.path.expanduser(root))
     try:
-        return instantiate(
-            _literal(replace_text(dict(node), DATA_ROOT, os.path.expanduser(root))), *arguments, _convert_="all"
-        )
+        return instantiate(_literal(settings, key), *arguments, _convert_="all")
     except InstantiationException as problem:
         error = problem.__cause__ or InputError(f"Cannot build {key}: {problem}")
     raise error
@@ -86,16 +85,14 @@ def _check(key: str, node: Any, arguments: int = 0) -> None:
             _check(f"{key}.{name}", item)
 
 
-def _literal(value: Any) -> Any:
-    """The settings are resolved. `instantiate` would take any `${` that is left in them for an interpolation."""
+def _literal(value: Any, key: str) -> Any:
+    """Return resolved settings in a form that `instantiate` passes on unchanged, with their secrets read."""
     if isinstance(value, dict):
-        return {key: _literal(item) for key, item in value.items() if key != "_convert_"}
+        return {name: _literal(item, f"{key}.{name}") for name, item in value.items() if name != "_convert_"}
     if isinstance(value, list):
-        return list(map(_literal, value))
-    if isinstance(value, str) and (name := urls.SECRET_VARIABLE.search(value)):
-        if name[1] not in os.environ:
-            raise InputError(f"The config needs the environment variable {name[1]}, which no run keeps. Set it.")
-        return _literal(value[: name.start()] + os.environ[name[1]] + value[name.end() :])
-    if isinstance(value, str) and "${" in value:
+        return [_literal(item, f"{key}.{index}") for index, item in enumerate(value)]
+    if isinstance(value, str):
+        value = secrets.filled(value, key)
+    if isinstance(value, str) and "${" in value:  # `instantiate` would take it for an interpolation
         return {"_target_": "urllib.parse.unquote", "string": urllib.parse.quote(value)}
     return value
