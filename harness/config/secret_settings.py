@@ -31,6 +31,7 @@ def out_of_override(line: str) -> str:
     key = parsed.key_or_group
     if parsed.is_delete() or not key.startswith((*(f"{group}." for group in GROUPS), "eval.metrics", "hydra.")):
         return line
+    choices: dict[str, Any]
     if parsed.is_choice_sweep():
         choices = {f"choice_{number}.{key}": choice for number, choice in enumerate(parsed.sweep_iterator(), 1)}
     elif parsed.is_sweep_override():

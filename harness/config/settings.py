@@ -11,7 +11,7 @@ from typing import Any
 
 from harness.config import schema, yaml_files
 from harness.config.groups import GROUPS
-from harness.runtime import secrets, urls
+from harness.runtime import secrets, shapes, urls
 
 Settings = dict[str, Any]
 
@@ -22,6 +22,20 @@ _BEST_AT = {  # whole words
     "min": r"(log|val|ce)?loss(es)?|err(ors?)?|(cross)?entropy|perplexity|distances?|r?mse|mae|mape|nll|ppl|[wc]er|fid"
     r"|bp[cbd]|l[12]|b?ce|kl",
     "max": r"acc(uracy)?\d*|precision|recall|rewards?|top ?\d+|f1|auc|auroc|m?iou|dice|bleu|psnr|ssim|r2",
+}
+_LENGTHS = dict.fromkeys(("epochs", "max_steps"), shapes.or_null(shapes.number))
+_SCRIPT_OUTLINE: dict[str, shapes.Shape] = {
+    **dict.fromkeys(("checkpoint", "eval", "log", "run"), shapes.mapping),
+    "name": lambda value: shapes.text(value) or shapes.number(value),
+    "seed": shapes.number,
+    "recipe": shapes.or_null(shapes.mapping),
+}
+_TRAINER_OUTLINE: dict[str, shapes.Shape] = {
+    **_SCRIPT_OUTLINE,
+    **dict.fromkeys(GROUPS, shapes.record({}, {"_kind_": shapes.text})),
+    "trainer": shapes.record({}, _LENGTHS),
+    "recovery": shapes.mapping,
+    "run": shapes.record({}, {"sweep": shapes.or_null(shapes.mapping), "mirror": shapes.or_null(shapes.text)}),
 }
 _PACKAGE = Path(__file__).parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a clone
@@ -57,6 +71,14 @@ def settings_of(config: schema.Config) -> Settings:
 
 def is_own_loop(settings: Settings) -> bool:
     return "recipe" in settings
+
+
+def fault_in_shape(settings: Settings) -> str | None:
+    """Say what is wrong with the outline of saved settings, or return None. `validate` checks each value, slowly."""
+    if not all(isinstance(key, str) for key in settings):
+        return "a key is not text"
+    wrong = shapes.wrong_keys(settings, _SCRIPT_OUTLINE if is_own_loop(settings) else _TRAINER_OUTLINE)
+    return f"{wrong[0]} holds a value of the wrong type" if wrong else None
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,8 +1,5 @@
 """The search for a run's newest good checkpoint, which every resume and every reading command shares."""
 
-import errno
-import itertools
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +7,7 @@ from typing import Generic, TypeVar
 
 from harness.checkpoint import store
 from harness.checkpoint.manifest import Damaged
-from harness.runtime import console, files
+from harness.runtime import console
 from harness.runtime.errors import RunError
 
 Checkpoint = TypeVar("Checkpoint")  # a manifest, or whatever else the caller opens a checkpoint as
@@ -29,7 +26,7 @@ class NewestGood(Generic[Checkpoint]):
         """Warn about each damaged checkpoint, and move it into `set_aside` if that is given."""
         instead = "" if self.step is None else f" Using step {self.step} instead."
         for path, reason in self.damaged.items():
-            moved = f" It is set aside as {_move_into(set_aside, path)}." if set_aside else ""
+            moved = f" It is set aside as {store.move_into(set_aside, path)}." if set_aside else ""
             console.warn(f"Checkpoint {path} is damaged: {reason}.{moved}{instead}")
 
     def require_not_all_damaged(self) -> None:
@@ -55,17 +52,3 @@ def newest_good(folder: Path, read: Callable[[int], Checkpoint], up_to: int | No
                 return newest_good(folder, read, up_to)
             damaged[store.path_of(folder, step)] = problem
     return NewestGood(folder, None, None, damaged)
-
-
-def _move_into(set_aside: Path, path: Path) -> Path:
-    """Move a damaged checkpoint into `set_aside` under a name that is still free, and return its new path."""
-    set_aside.mkdir(exist_ok=True)
-    candidates = (set_aside / f"{path.name}-damaged-{number}" for number in itertools.count(1))
-    target = next(candidate for candidate in candidates if not candidate.exists())
-    try:
-        files.replace(path, target)
-    except OSError as problem:
-        if problem.errno != errno.EXDEV:  # checkpoints/ may be a link to another disk
-            raise
-        shutil.move(path, target)
-    return target

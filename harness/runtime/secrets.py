@@ -102,7 +102,7 @@ def _masked(value: Any, key: str, name: str, keep: Keep | None) -> Any:
         items = []
         for index, (before, item) in enumerate(itertools.pairwise([None, *value])):
             follows_option = isinstance(before, str) and before.startswith("--") and not str(item).startswith("-")
-            items.append(_masked(item, f"{key}.{index}", before if follows_option else name, keep))
+            items.append(_masked(item, f"{key}.{index}", str(before) if follows_option else name, keep))
         return items
     if is_secret(name, value) and "${" not in str(value):
         whole = _take_out(str(value), variable_for(key), keep)

@@ -1,0 +1,72 @@
+"""A manifest's values are checked here. Its checksum cannot vouch for them if someone edited it and sealed it again."""
+
+import math
+from typing import Any
+
+from harness.config.settings import fault_in_shape
+from harness.runtime import shapes
+from harness.runtime.shapes import count, dict_of, list_of, mapping, number, or_null, record, text
+
+BEST = record(
+    {
+        "monitor": text,
+        "mode": shapes.one_of("min", "max"),
+        "value": lambda value: number(value) and math.isfinite(value),
+        "step": count,
+    }
+)
+CURVE = record({"since": count, "digest": lambda value: shapes.integer(value) and 0 <= value < 2**64})
+
+_SCORES = dict_of(number)
+_FILES = dict_of(record({"bytes": count, "checksum": text}))
+_MANIFEST = {
+    "step": count,
+    "epoch": count,
+    "offset": count,
+    "origin": lambda value: dict_of(count)(value) and value.keys() == {"step", "epoch", "offset"},
+    "attempt": count,
+    "notes": mapping,
+    "kinds": dict_of(text),
+    "state": mapping,
+    "tensors": dict_of(record({"dtype": text, "shape": list_of(count), "checksum": text})),
+    "on_host": list_of(text),
+    "non_finite": list_of(text),
+    "files": _FILES,
+    "frozen": dict_of(mapping),
+}
+_NOTES = {
+    "run": or_null(text),
+    "recipe": lambda value: mapping(value) and not fault_in_shape(value),
+    "curve": or_null(CURVE),
+    "scores": _SCORES,
+    "best": or_null(BEST),
+    "since_best": count,
+    "loss": or_null(number),
+    "epoch": or_null(
+        record({"step": or_null(count), "loss": number, "losses": count, "seconds": number, "scores": _SCORES})
+    ),
+    "data": mapping,
+    "samples": mapping,
+    "next_batches": shapes.sequence,
+    "data_version": count,
+    "buffers": dict_of(list_of(text)),
+    "seed": or_null(shapes.integer),
+    "optimizer": mapping,
+    "scheduler": mapping,
+    "description": or_null(mapping),
+    "parent": or_null(mapping),
+    "left_early": or_null(count),
+    "own_batches": shapes.flag,
+    "epoch_begun": shapes.flag,
+    "constructed": dict_of(mapping),
+}
+
+
+def wrong_keys(fields: Any) -> list[str]:
+    """Return the keys of a parsed manifest, those of its notes included, whose values no release has written."""
+    if not mapping(fields):
+        return ["its top level"]
+    wrong = shapes.wrong_keys(fields, _MANIFEST)
+    if mapping(fields.get("notes")):
+        wrong += [f"notes.{key}" for key in shapes.wrong_keys(fields["notes"], _NOTES)]
+    return wrong
