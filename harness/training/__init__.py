@@ -1,1 +1,1 @@
-"""The built-in trainer: from a config to objects, and the step that trains them."""
+"""This package is the built-in trainer. It builds objects from a config, and trains and evaluates them."""

@@ -294,3 +294,45 @@ class Choosy(Net):
 
     def forward(self, x):
         return super().forward(x) + (self.seldom if torch.rand(()) < 0.1 else 0)
+
+
+class Square(nn.Module):
+    """Its two layers have one shape, and their names sort in another order than they are defined in."""
+
+    def __init__(self, order=("up", "down")):
+        super().__init__()
+        for name in order:
+            self.add_module(name, nn.Linear(192, 192, bias=False))
+
+    def forward(self, x):
+        return self.down(self.up(x.flatten(1)).tanh())[:, :4]
+
+
+class Half(nn.Module):
+    """Its body's parameters are in half precision, and its head's in fp32."""
+
+    def __init__(self, dtype="bfloat16"):
+        super().__init__()
+        self.body = nn.Sequential(nn.Flatten(), nn.Linear(192, 8), nn.Tanh()).to(getattr(torch, dtype))
+        self.head = nn.Linear(8, 4)
+
+    def forward(self, x):
+        return self.head(self.body(x.to(self.body[1].weight.dtype)).float())
+
+
+class Doubles(Fixed):
+    """As NumPy and Python give them: float64 inputs, and a float as the target."""
+
+    def __getitem__(self, index):
+        return self.images[index].double().numpy() / 3, float(self.labels[index]) / 3
+
+
+def doubles_in_memory(count):
+    return torch.utils.data.TensorDataset(
+        *torch.utils.data.default_collate([*map(Doubles(count).__getitem__, range(count))])
+    )
+
+
+class FlowOfDoubles(Flow):
+    def __init__(self, count):
+        self.samples = Doubles(count)

@@ -1,1 +1,1 @@
-"""The trainer's data: its splits, the order of its samples, and how a batch is cut up."""
+"""This package prepares the trainer's data: its splits, the order of its samples, and its micro-batches."""

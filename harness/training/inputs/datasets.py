@@ -1,4 +1,4 @@
-"""From `data.*` to the splits."""
+"""This module loads the splits that `data.*` describes, whether built in or the user's own."""
 
 import functools
 import os
@@ -23,43 +23,57 @@ from harness.training import targets
 from harness.training.inputs.splits import Split, Splits
 from harness.training.inputs.stream_splits import StreamSplit
 
-KEPT: dict[tuple[str, str, str], tuple[ImageSet, str]] = {}  # by kind, root and URL: images, and their fingerprint
+# The images that `keep_images` has read and their fingerprint, by kind, root and URL.
+KEPT: dict[tuple[str, str, str], tuple[ImageSet, str]] = {}
 
 _READERS: dict[str, Any] = {"cifar10": cifar10, "fashion_mnist": fashion_mnist}
 
 
 def load(config: schema.Config, device: torch.device, version: int) -> Splits:
-    kind, seed = kind_of(config.data), config.seed
+    """Load the config's data, with batches that arrive on `device`. `version` is the run's data_version."""
+    kind = kind_of(config.data)
     options = GROUPS["data"][kind](**options_of(config.data))
-    splits, fraction = Splits(kind, options.root, device, version), options.val_fraction
+    splits = Splits(kind, options.root, device, version)
+    val_fraction = options.val_fraction
     if isinstance(options, groups.OwnData):
-        _add_own(splits, options, seed)
+        _add_own(splits, options, config.seed)
     elif isinstance(options, groups.ImageFolder):
-        _add_image_folder(splits, options, seed)
-        fraction = 0.1 * ("val" not in splits.named) if fraction is None else fraction
+        _add_image_folder(splits, options, config.seed)
+        if val_fraction is None and "val" not in splits.named:
+            val_fraction = 0.1
     elif isinstance(options, groups.Csv):
-        _add_table(splits, options, {"classify": True, "regress": False}.get(kind_of(config.task)))
-        fraction = 0
+        classify = {"classify": True, "regress": False}.get(kind_of(config.task))
+        _add_table(splits, options, classify)
+        val_fraction = 0  # a table's rows are held out before its encoding is learnt
     elif isinstance(options, groups.Images):
-        _add_images(splits, options, seed)
+        _add_images(splits, options, config.seed)
     else:
-        _add_generated(splits, options, seed)
+        _add_generated(splits, options, config.seed)
     if options.workers and kind not in ("custom", "image_folder"):
         console.say(f"data.workers has no effect on data={kind}, which is batched on the device.")
-    if fraction:
-        if "val" in splits.named:
-            key = {"custom": ", or add data.val._target_=null", "synthetic": ", or add data.val_samples=0"}
-            raise InputError(f"This data has a validation split already. Drop data.val_fraction{key.get(kind, '')}.")
-        source = splits.train.source
-        kept, held = order.hold_out(len(source), fraction, seed if version == 1 else 0, version > 1)
-        splits.named.update(train=Split(source, kept), val=Split(splits.plain_source or source, held))
+    if val_fraction:
+        _hold_out_validation(splits, val_fraction, config.seed)
     return splits
 
 
+def _hold_out_validation(splits: Splits, fraction: float, seed: int) -> None:
+    """Move a fraction of the training samples into a new validation split."""
+    if "val" in splits.named:
+        remedies = {"custom": ", or add data.val._target_=null", "synthetic": ", or add data.val_samples=0"}
+        remedy = remedies.get(splits.kind, "")
+        raise InputError(f"This data has a validation split already. Drop data.val_fraction{remedy}.")
+    source = splits.train.source
+    split_seed = seed if splits.version == 1 else 0  # since version 2, all seeds validate on the same samples
+    kept, held = order.hold_out(len(source), fraction, split_seed, splits.version > 1)
+    splits.named.update(train=Split(source, kept), val=Split(splits.plain_source or source, held))
+
+
 def _add_image_folder(splits: Splits, options: groups.ImageFolder, seed: int) -> None:
+    """Add a split for each of train/, val/ and test/. Their fingerprint is a hash of the file names."""
     from harness.data.builtin import image_folder  # torchvision takes a while to import
 
-    splits.classes, listed = image_folder.listed(root := Path(options.root).expanduser())
+    root = Path(options.root).expanduser()
+    splits.classes, listed = image_folder.listed(root)
 
     def source(name: str, training: bool) -> sources.SampleSource:
         pictures = image_folder.Pictures(*listed[name], image_folder.transform(options, training))
@@ -75,11 +89,13 @@ def _add_image_folder(splits: Splits, options: groups.ImageFolder, seed: int) ->
 
 
 def _add_table(splits: Splits, options: groups.Csv, classify: bool | None) -> None:
+    """Add the splits of a CSV file. If `classify` is None, the target column decides whether it has classes."""
     path = Path(options.path.replace(DATA_ROOT, options.root)).expanduser()
     table = tables.read(path, [options.target], options.encoding, options.decimal)
     if unknown := [name for name in (*options.drop, *options.categorical) if name not in table.columns]:
         raise InputError(f"{path} has no column {console.some(unknown)}. It has: {console.some(table.columns, 40)}.")
-    if not (names := [name for name in table.columns if name not in (options.target, *options.drop)]):
+    names = [name for name in table.columns if name not in (options.target, *options.drop)]
+    if not names:
         raise InputError(f"No column of {path} is left to predict from. Shorten data.drop.")
     rows = {"train": np.arange(len(table.rows))}
     for name, fraction in {"test": options.test_fraction, "val": options.val_fraction}.items():
@@ -98,76 +114,107 @@ def _add_table(splits: Splits, options: groups.Csv, classify: bool | None) -> No
 
 
 def _add_generated(splits: Splits, options: Any, seed: int) -> None:
+    """Add the splits of `data=ring` or `data=synthetic`."""
     if isinstance(options, groups.Ring):
-        made = {"train": synthetic.ring(options, seed)}
+        generated = {"train": synthetic.ring(options, seed)}
     else:
         counts = {"train": options.samples, "val": options.val_samples}
-        made = {name: synthetic.regression(options, seed, name, count) for name, count in counts.items() if count}
-    splits.fingerprint["content"] = cache.fingerprint(one.numpy() for pair in made.values() for one in pair)
-    for name, tensors in made.items():
+        generated = {name: synthetic.regression(options, seed, name, count) for name, count in counts.items() if count}
+    splits.fingerprint["content"] = cache.fingerprint(tensor.numpy() for pair in generated.values() for tensor in pair)
+    for name, tensors in generated.items():
         splits.add(name, sources.TensorSource(*(tensor.to(splits.device) for tensor in tensors)))
 
 
 def _read_images(kind: str, root: str, url: str) -> tuple[ImageSet, str]:
-    read = _READERS[kind].load(Path(root).expanduser(), url)
-    parts = (one for one in (read.train, read.test) if one)
-    return read, cache.fingerprint(array for one in parts for array in (one.pixels, one.labels))
+    """Return a built-in set of images, and the fingerprint of its content."""
+    images = _READERS[kind].load(Path(root).expanduser(), url)
+    present = [split for split in (images.train, images.test) if split]
+    return images, cache.fingerprint(array for split in present for array in (split.pixels, split.labels))
 
 
 def keep_images(config: schema.Config) -> None:
-    """Read built-in images now, for the processes that are forked from this one."""
-    if (kind := kind_of(config.data)) in _READERS and (
-        key := (kind, config.data["root"], config.data["url"])
-    ) not in KEPT:
-        KEPT[key] = _read_images(*key)
+    """Read the config's built-in images now, so that processes forked from this one need not."""
+    kind = kind_of(config.data)
+    if kind in _READERS:
+        key = kind, config.data["root"], config.data["url"]
+        if key not in KEPT:
+            KEPT[key] = _read_images(*key)
 
 
 def _add_images(splits: Splits, options: groups.Images, seed: int) -> None:
+    """Add the splits of CIFAR-10 or Fashion-MNIST."""
     key = splits.kind, options.root, options.url
-    read, splits.fingerprint["content"] = KEPT.get(key) or _read_images(*key)
-    found = {name: one for name, one in {"train": read.train, "test": read.test}.items() if one}
-    classes = read.classes or _READERS[splits.kind].CLASSES
-    splits.classes = classes[: 1 + max(int(one.labels.max()) for one in found.values())]
-    for name, labelled in found.items():
-        splits.add(name, Images(labelled, options, seed, splits.device))
+    images, splits.fingerprint["content"] = KEPT.get(key) or _read_images(*key)
+    present = {name: split for name, split in {"train": images.train, "test": images.test}.items() if split}
+    classes = images.classes or _READERS[splits.kind].CLASSES
+    highest_label = max(int(split.labels.max()) for split in present.values())
+    splits.classes = classes[: highest_label + 1]
+    for name, split in present.items():
+        splits.add(name, Images(split, options, seed, splits.device))
 
 
 def _add_own(splits: Splits, options: groups.OwnData, seed: int) -> None:
-    collate = targets.function("data.collate_fn", options.collate_fn, options.root)
-    for_evaluation = targets.function("data.val_collate_fn", options.val_collate_fn, options.root) or collate
+    """Build the user's datasets and collate functions, and add a split for each dataset."""
+    train_collate = targets.function("data.collate_fn", options.collate_fn, options.root)
+    eval_collate = targets.function("data.val_collate_fn", options.val_collate_fn, options.root) or train_collate
     source = functools.partial(
         sources.of_dataset, seed=seed, workers=options.workers, device=splits.device, own_generators=splits.version > 1
     )
     for name, node in {"train": options.train, "val": options.val, "test": options.test}.items():
-        if node and node.get("_target_"):
-            Seeder(seed, "dataset", name).reseed()
-            try:
-                dataset = targets.build(f"data.{name}", node, options.root)
-            except FileNotFoundError as problem:
-                raise InputError(f"Cannot build data.{name}: {problem}. Check its path and data.root.") from None
-            training = name == "train"
-            if streams.is_stream(dataset):
-                window, workers = options.shuffle_window if training else None, {"num_workers": options.workers}
-                batching = (options.batch_size, (collate if training else for_evaluation) or default_collate, window)
-                stream = streams.Stream(dataset, seed, *batching, training and options.drop_last, workers)
-                splits.named[name] = StreamSplit(stream, splits.device)
-                if not splits.named[name].starts_anew():
-                    console.warn(
-                        f"data.{name} gives other samples each time that it is read, so it cannot resume exactly. "
-                        "Let its __iter__ start from the beginning, and draw from the global generators."
-                    )
-            else:
-                splits.add(name, source(dataset, collate=collate if training else for_evaluation))
-                if training and options.val_collate_fn:
-                    splits.plain_source = source(dataset, collate=for_evaluation)
-            splits.fingerprint[f"length of data.{name}"] = splits.named[name].length
-            if isinstance(classes := getattr(dataset, "classes", None), list | tuple):
-                splits.classes = splits.classes or list(map(str, classes))
-        elif name == "train" or (node and node.keys() - {"_target_"}):
-            raise InputError(f"data.{name} names no Dataset. Add data.{name}._target_=module.Name.")
+        dataset = _build_dataset(name, node, options.root, seed)
+        if dataset is None:
+            continue
+        collate = train_collate if name == "train" else eval_collate
+        if streams.is_stream(dataset):
+            _add_stream(splits, name, dataset, collate, options, seed)
+        else:
+            splits.add(name, source(dataset, collate=collate))
+            if name == "train" and options.val_collate_fn:
+                splits.plain_source = source(dataset, collate=eval_collate)
+        splits.fingerprint[f"length of data.{name}"] = splits.named[name].length
+        classes = getattr(dataset, "classes", None)
+        if isinstance(classes, list | tuple) and not splits.classes:
+            splits.classes = list(map(str, classes))
     if options.shuffle_window and not splits.streams:
         raise InputError("data.shuffle_window is for streams, and data.train is shuffled whole. Drop it.")
     if splits.streams and (options.val_fraction or options.sampler != "shuffle"):
         raise InputError(
             "A stream has no indices for data.val_fraction or data.sampler. Use data.val, and data.shuffle_window."
+        )
+
+
+def _build_dataset(name: str, node: dict[str, Any] | None, root: str, seed: int) -> Any:
+    """Build the user's dataset for one split. Return None if the split is optional and the config leaves it out."""
+    if not node or not node.get("_target_"):
+        has_arguments = node and node.keys() - {"_target_"}
+        if name == "train" or has_arguments:
+            raise InputError(f"data.{name} names no Dataset. Add data.{name}._target_=module.Name.")
+        return None
+    Seeder(seed, "dataset", name).reseed()
+    try:
+        dataset = targets.build(f"data.{name}", node, root)
+    except FileNotFoundError as problem:
+        raise InputError(f"Cannot build data.{name}: {problem}. Check its path and data.root.") from None
+    if dataset is None:
+        raise InputError(f"data.{name}._target_ gave None, which is no data set. Let it return one.")
+    return dataset
+
+
+def _add_stream(splits: Splits, name: str, dataset: Any, collate: Any, options: groups.OwnData, seed: int) -> None:
+    """Add an iterable dataset as a split, and warn if it cannot be read twice with the same result."""
+    training = name == "train"
+    stream = streams.Stream(
+        dataset,
+        seed,
+        options.batch_size,
+        collate or default_collate,
+        window=options.shuffle_window if training else None,
+        drop_last=training and options.drop_last,
+        workers={"num_workers": options.workers},
+    )
+    splits.named[name] = StreamSplit(stream, splits.device)
+    if not splits.named[name].starts_anew():
+        console.warn(
+            f"data.{name} gives other samples each time that it is read, so it cannot resume exactly. "
+            "Let its __iter__ start from the beginning, and draw from the global generators."
         )

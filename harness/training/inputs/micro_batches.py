@@ -1,35 +1,37 @@
-"""Sharing a batch among the ranks, and cutting it up on each."""
+"""This module shares each batch among the ranks, and cuts a rank's share into micro-batches."""
 
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from harness.config.schema import Config
 from harness.data import order
+from harness.data.sources import SampleSource
 from harness.runtime.ranks import Ranks
-
-if TYPE_CHECKING:
-    from harness.training.inputs.splits import Split
 
 
 class MicroBatch(NamedTuple):
+    """This record holds the part of a batch that goes through the model in one forward pass."""
+
     inputs: Any
     weight: float = 1.0  # its fraction of the global batch
-    samples: int = 0  # known where the batch is split
+    samples: int = 0  # how many it has; filled in only where a batch is split
 
 
-MicroBatches = list[MicroBatch]  # this rank's
-Cutter = Callable[[slice], list[tuple[slice, float]]]
+MicroBatches = list[MicroBatch]  # one rank's share of one batch
+Cutter = Callable[[slice], list[tuple[slice, float]]]  # from a batch's span to each micro-batch's span and weight
 
 
 @dataclass(frozen=True)
 class MicroBatching:
+    """This record says how a global batch is divided among real or virtual ranks, and into micro-batches on each."""
+
     ranks: Ranks
-    batch_size: int
-    count: int
-    virtual: int | None = None
+    batch_size: int  # of the global batch
+    count: int  # micro-batches for each rank
+    virtual: int | None = None  # trainer.virtual_ranks
 
     @staticmethod
     def of(config: Config, ranks: Ranks) -> "MicroBatching":
@@ -38,29 +40,33 @@ class MicroBatching:
 
     @property
     def largest(self) -> int:
-        return -(-self.batch_size // ((self.virtual or self.ranks.size) * self.count))
+        """Return the number of samples in the largest micro-batch."""
+        pieces = (self.virtual or self.ranks.size) * self.count
+        return -(-self.batch_size // pieces)
 
     def cutter(self, rank: int | None = None) -> Cutter:
-        """It cuts a rank's micro-batches out of a batch, in a data worker too."""
-        rank, size = self.ranks.rank if rank is None else rank, self.ranks.size
+        """Return a function that finds a rank's micro-batches in a batch. It can be sent to a data worker."""
+        if rank is None:
+            rank = self.ranks.rank
         if self.virtual:
-            numbers = order.virtual_ranks_of(rank, size, self.virtual)
+            numbers = order.virtual_ranks_of(rank, self.ranks.size, self.virtual)
             return functools.partial(order.virtual_shares, numbers=numbers, virtual=self.virtual, count=self.count)
-        return functools.partial(order.shares, rank=rank, ranks=size, most=self.largest)
+        return functools.partial(order.shares, rank=rank, ranks=self.ranks.size, most=self.largest)
 
     @property
     def first_number(self) -> int:
-        """Of this rank's first micro-batch, among those of all virtual ranks."""
+        """Return the number of this rank's first micro-batch, counting through those of all virtual ranks."""
         return order.virtual_ranks_of(self.ranks.rank, self.ranks.size, self.virtual or 1).start * self.count
 
     def load(
-        self, split: "Split", indices: order.Order, spans: Iterable[slice], epoch: int | None
+        self, source: SampleSource, indices: order.Order, spans: Iterable[slice], epoch: int | None
     ) -> Iterator[MicroBatches]:
-        ranks, chosen = self.ranks, split.chosen(indices)
-        if ranks.size == self.count == 1 and not self.virtual:
-            yield from ([MicroBatch(batch)] for batch in split.source.batches(chosen, spans, epoch))
+        """Yield this rank's micro-batches for each span of `indices`. Other ranks' samples are never read."""
+        if self.ranks.size == self.count == 1 and not self.virtual:
+            yield from ([MicroBatch(batch)] for batch in source.batches(indices, spans, epoch))
             return
+        # The source gets its own copy of the plan, since its workers read ahead.
         planned, ahead = itertools.tee(map(self.cutter(), spans))
-        batches = split.source.batches(chosen, (span for one in ahead for span, _ in one), epoch)
+        batches = source.batches(indices, (span for shares in ahead for span, _ in shares), epoch)
         for shares in planned:
             yield [MicroBatch(next(batches), weight, span.stop - span.start) for span, weight in shares]

@@ -1,4 +1,4 @@
-"""From `data.*` to the training batches of any epoch."""
+"""This module decides the order of the training samples in any epoch, as `data.sampler` says."""
 
 import functools
 import inspect
@@ -19,24 +19,28 @@ from harness.training import targets
 from harness.training.inputs.micro_batches import MicroBatching
 from harness.training.inputs.splits import Splits
 
-_DATASET = ("data_source", "dataset")
+_DATASET_ARGUMENTS = ("data_source", "dataset")
+_ENDLESS_BATCHES = 1 << 40  # a stream without a length is planned for as one epoch that never ends
 
 
 def training(
-    settings: dict[str, Any], data: Splits, seed: int, sharing: MicroBatching
+    settings: dict[str, Any], data: Splits, seed: int, micro_batching: MicroBatching
 ) -> tuple[Batching, Draw, Callable[[int], Order] | None]:
-    """The last is the order of any epoch, unless the data is a stream."""
-    if data.streams:  # one without a length is planned for as one epoch that never ends
-        batching = Batching(
-            data.train.length or settings["batch_size"] << 40, settings["batch_size"], settings["drop_last"]
-        )
-        return batching, data.train.draw(sharing), None
+    """Return `(batching, draw, order)` for the training data.
+
+    `batching` cuts an epoch into batches, and `draw` loads them from any position. `order(epoch)` gives that epoch's
+    sample indices, and is None for a stream.
+    """
+    if data.streams:
+        samples = data.train.length or settings["batch_size"] * _ENDLESS_BATCHES
+        batching = Batching(samples, settings["batch_size"], settings["drop_last"])
+        return batching, data.train.draw(micro_batching), None
     batching, order = _epochs(settings, data, seed)
-    return batching, indexed(batching, order, functools.partial(sharing.load, data.train)), order
+    return batching, indexed(batching, order, functools.partial(data.train.load, micro_batching)), order
 
 
 def names(data: Splits, order: Callable[[int], Order], cursor: Cursor) -> str:
-    """The samples of the step in progress: their files, or their indices in the whole training data."""
+    """Name the samples of the step in progress for a message, by file or by index in the whole training data."""
     positions = np.asarray(order(cursor.epoch)[cursor.offset : cursor.offset + cursor.used])
     indices = (np.asarray(data.train.chosen(positions)) % len(data.train.source)).tolist()
     if data.kind == "image_folder":
@@ -45,8 +49,9 @@ def names(data: Splits, order: Callable[[int], Order], cursor: Cursor) -> str:
 
 
 def _epochs(settings: dict[str, Any], data: Splits, seed: int) -> tuple[Batching, Callable[[int], Order]]:
-    """How an epoch is cut into batches, and the order of any epoch."""
-    setting, count = settings["sampler"], len(data.train)
+    """Return how an epoch is cut into batches, and a function that gives any epoch's order of samples."""
+    setting = settings["sampler"]
+    count = len(data.train)
     if isinstance(setting, str):
         batching = Batching(count, settings["batch_size"], settings["drop_last"])
         if setting == "shuffle":
@@ -56,6 +61,7 @@ def _epochs(settings: dict[str, Any], data: Splits, seed: int) -> tuple[Batching
     sampler = _build(setting, data, seed)
 
     def order(epoch: int) -> Order:
+        # Asking for one more shows a sampler that gives too many, without hanging on an endless one.
         drawn = np.array([*itertools.islice(sampling.lazily(sampler, seed, epoch), len(sampler) + 1)])
         if (
             drawn.shape != (len(sampler),)
@@ -71,18 +77,20 @@ def _epochs(settings: dict[str, Any], data: Splits, seed: int) -> tuple[Batching
 
 
 def _build(node: dict[str, Any], data: Splits, seed: int) -> Any:
-    """A sampler whose first argument is a dataset, or `labels`, is given that."""
+    """Build the user's sampler. If its first argument is a dataset or `labels`, pass it the training split's."""
     if "_target_" not in node:
         raise InputError("data.sampler has arguments, and names nothing. Add +data.sampler._target_=module.Name.")
-    first = next(iter(inspect.signature(targets.locate("data.sampler._target_", node["_target_"])).parameters), "")
-    given: list[Any] = []
+    target = targets.locate("data.sampler._target_", node["_target_"])
+    first = next(iter(inspect.signature(target).parameters), "")
+    arguments: list[Any] = []
     if first == "labels" and first not in node:
-        given = [data.labels()]
-    elif first in _DATASET and first not in node:
+        arguments = [data.labels()]
+    elif first in _DATASET_ARGUMENTS and first not in node:
         source: Any = data.train.source
         whole = getattr(source, "dataset", None) or TensorDataset(*source.tensors)
-        given = [whole if len(whole) == len(data.train) else Subset(whole, np.asarray(data.train.indices).tolist())]
+        arguments = [whole if len(whole) == len(data.train) else Subset(whole, np.asarray(data.train.indices).tolist())]
     Seeder(seed, "sampler's set-up").reseed()
-    if not hasattr(sampler := targets.build("data.sampler", node, data.root, *given), "__len__"):
+    sampler = targets.build("data.sampler", node, data.root, *arguments)
+    if not hasattr(sampler, "__len__"):
         raise InputError(f"{node['_target_']} has no __len__, which the length of an epoch is taken from. Give it one.")
     return sampler

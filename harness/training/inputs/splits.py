@@ -1,8 +1,8 @@
-"""The training, validation and test data, and what can be learnt from looking at it."""
+"""This module holds the training, validation and test data, and works out shapes and classes from it."""
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +22,8 @@ SIGNED_SAMPLES = 8
 
 @dataclass(frozen=True)
 class Split:
+    """This record is one split of data that can be read by index: a source, and which of its samples belong."""
+
     source: sources.SampleSource
     indices: order.Order
 
@@ -29,27 +31,41 @@ class Split:
         return len(self.indices)
 
     def chosen(self, positions: order.Order) -> order.Order:
+        """Convert positions in this split to indices in its source.
+
+        In both, a value past the length stands for a repeated draw of a sample.
+        """
         if not isinstance(self.indices, np.ndarray) and not isinstance(positions, np.ndarray):
             return self.indices[positions]
-        again, first = np.divmod(np.asarray(positions), len(self))
-        return self.indices[first] + again * len(self.source)
+        earlier_draws, positions = np.divmod(np.asarray(positions), len(self))
+        return self.indices[positions] + earlier_draws * len(self.source)
 
     @property
     def length(self) -> int | None:
         return len(self)
 
-    def whole(self, sharing: MicroBatching) -> Iterator[MicroBatches]:
-        return sharing.load(
-            self, order.in_order(len(self)), order.Batching(len(self), sharing.batch_size).spans(), None
-        )
+    def load(
+        self, micro_batching: MicroBatching, positions: order.Order, spans: Iterable[slice], epoch: int | None
+    ) -> Iterator[MicroBatches]:
+        """Yield this rank's micro-batches for each span of `positions`. `epoch` is None when evaluating."""
+        yield from micro_batching.load(self.source, self.chosen(positions), spans, epoch)
+
+    def whole(self, micro_batching: MicroBatching) -> Iterator[MicroBatches]:
+        """Yield the whole split once, in order, as evaluation reads it."""
+        spans = order.Batching(len(self), micro_batching.batch_size).spans()
+        return self.load(micro_batching, order.in_order(len(self)), spans, None)
 
     def first(self, count: int) -> Any:
+        """Return one batch of the split's first `count` samples."""
         return next(self.source.batches(self.indices, [slice(0, count)], None))
 
 
 @dataclass(frozen=True)
 class Description:
-    """What a model is built for, and what new inputs need. A checkpoint has it, so that the data need not be there."""
+    """This record describes the data well enough to build the model and to prepare new inputs for it.
+
+    Each checkpoint has a copy, so that a trained model can be used without its data.
+    """
 
     shape: list[int] | None = None  # of one input
     outputs: int | None = None
@@ -60,11 +76,13 @@ class Description:
 
 @dataclass
 class Splits:
+    """This record holds a run's splits by name, together with what was learnt while loading them."""
+
     kind: str
     root: str
     device: torch.device
-    version: int
-    fingerprint: dict[str, Any] = field(default_factory=dict)
+    version: int  # the run's data_version, which keeps older runs' orders and splits as they were
+    fingerprint: dict[str, Any] = field(default_factory=dict)  # by which a resume recognises the data
     classes: list[str] | None = None
     encoding: features.Encoding | None = None
     target_scale: list[float] | None = None
@@ -73,35 +91,42 @@ class Splits:
 
     @property
     def train(self) -> Any:
-        """A Split, or a StreamSplit."""
+        """Return the training split, which is a `Split` or a `StreamSplit`."""
         return self.named["train"]
 
     @property
     def streams(self) -> bool:
+        """Return whether the training data is a stream."""
         return isinstance(self.train, StreamSplit)
 
     def add(self, name: str, source: sources.SampleSource) -> None:
+        """Add a split that is made of all the source's samples."""
         if not len(source):
             raise InputError(f"data.{name} has no samples. Check its arguments and data.root.")
         self.named[name] = Split(source, order.in_order(len(source)))
 
     def signatures(self) -> dict[str, list[signature.Signature]]:
-        """Of a fixed few of the user's training samples, as far as they are the same each time that they are read."""
+        """Return signatures of a few fixed training samples, by which a resume notices that the data has changed.
+
+        The result is empty if those samples differ from one reading to the next, or if the data needs no such check.
+        """
         if self.kind not in ("custom", "image_folder") or self.streams:
             return {}  # the fingerprint covers all their content, and a stream is checked at the seam
         source: Any = self.plain_source or self.train.source
         count = len(source)
         chosen = np.linspace(0, count - 1, min(count, SIGNED_SAMPLES)).astype(np.int64)
-        once, again = ([signature.of(source.sample(int(index))) for index in chosen] for _ in range(2))
+        once = [signature.of(source.sample(int(index))) for index in chosen]
+        again = [signature.of(source.sample(int(index))) for index in chosen]
         return {"train": once} if all(map(signature.agree, once, again)) else {}
 
     def set_channels_last(self, wanted: bool) -> None:
+        """Make the built-in image sources give their batches in channels_last format, or stop doing so."""
         for split in self.named.values():
             if isinstance(split, Split) and isinstance(split.source, Images):
                 split.source.channels_last = wanted
 
     def pair(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """A batch of one sample, from which the built-in models and tasks learn their sizes."""
+        """Return `(inputs, target)` for a batch of one sample, from which built-in models and tasks learn sizes."""
         batch = self.train.first(1)
         if not (isinstance(batch, list | tuple) and len(batch) == 2 and all(map(torch.is_tensor, batch))):
             raise InputError(
@@ -111,7 +136,7 @@ class Splits:
         return batch[0], batch[1]
 
     def describe(self, sized: bool) -> Description:
-        """`sized` asks for what a built-in model needs too."""
+        """Return the data's description. With `sized`, it includes the shapes that a built-in model needs."""
         return self._sized if sized else Description(classes=self.classes, encoding=self.encoding)
 
     @functools.cached_property
@@ -120,18 +145,26 @@ class Splits:
         if target.is_floating_point() and not self.has_classes():
             outputs = math.prod(target.shape)
         else:
-            outputs = len(self.classes or ()) or 1 + max(int(self._labels(one).max()) for one in self.named.values())
+            outputs = self._class_count()
         return Description(list(inputs.shape[1:]), outputs, self.classes, self.encoding, self.target_scale)
 
-    def _target(self) -> torch.Tensor:
+    def _class_count(self) -> int:
+        if self.classes:
+            return len(self.classes)
+        return 1 + max(int(self._labels(split).max()) for split in self.named.values())
+
+    def _first_target(self) -> torch.Tensor:
         batch = self.train.first(1)
         return tasks.target_of(batch) if isinstance(batch, Mapping) else self.pair()[1]
 
     def has_classes(self) -> bool:
-        return self.kind == "image_folder" or not self._target().is_floating_point()  # mixup's labels are fractions
+        """Return whether the targets are classes, and not quantities."""
+        if self.kind == "image_folder":  # its labels are fractions under mixup
+            return True
+        return not self._first_target().is_floating_point()
 
     def labels(self) -> np.ndarray:
-        """Of the training samples."""
+        """Return each training sample's class, from the dataset's `targets` if it has them, or else by reading it."""
         known = getattr(getattr(self.train.source, "dataset", None), "targets", None)
         labels = self._labels(self.train) if known is None else np.asarray(known)[np.asarray(self.train.indices)]
         if labels.ndim != 1 or labels.dtype.kind not in "iub":
@@ -139,12 +172,13 @@ class Splits:
         return labels
 
     def _labels(self, split: Split) -> np.ndarray:
+        """Read all of a split's labels. Where a sample has many, as in segmentation, keep each batch's largest."""
         if isinstance(split, StreamSplit) or len(split) > order.HUGE:
             raise InputError("This data cannot be searched for its classes. Give it a list of them, named `classes`.")
         if tensors := getattr(split.source, "tensors", None):
             return tensors[1].cpu().numpy()[np.asarray(split.indices)]
         batches = split.source.batches(split.indices, order.Batching(len(split), 256).spans(), None)
         parts = [tasks.target_of(batch).cpu() for batch in batches]
-        return torch.cat(
-            parts if parts[0].dim() == 1 else [part.flatten()[None, :].amax(1, True) for part in parts]
-        ).numpy()
+        if parts[0].dim() != 1:
+            parts = [part.flatten()[None, :].amax(1, keepdim=True) for part in parts]
+        return torch.cat(parts).numpy()

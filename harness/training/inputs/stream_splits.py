@@ -1,4 +1,4 @@
-"""A split that can only be read from its start. Every rank reads all of it, and keeps its share of each batch."""
+"""This module makes a split of a stream. Every rank reads all of the stream, and keeps its share of each batch."""
 
 import contextlib
 import dataclasses
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from harness.data import sources
+from harness.data import transfer
 from harness.data.batches import Draw, Drawn, Note, is_expected, note_of
 from harness.data.streams import Stream
 from harness.runtime.errors import InputError
@@ -20,29 +20,38 @@ from harness.training.inputs.micro_batches import Cutter, MicroBatch, MicroBatch
 
 @dataclass
 class StreamSplit:
+    """This class offers a stream, which can only be read from its start, with the main methods of a `Split`."""
+
     stream: Stream  # with the user's collate function
     device: torch.device
 
     @property
     def length(self) -> int | None:
+        """Return the number of samples, or None if the stream has no `__len__`."""
         try:
             return len(self.stream.source)
         except TypeError:
             return None
 
     def first(self, count: int) -> Any:
-        few = dataclasses.replace(self.stream, batch_size=count, window=None, workers={})
-        return sources.moved(next(few(0, 0, None)).batch, self.device)
+        """Return singly batch of the stream's first `count` samples."""
+        unshuffled = dataclasses.replace(self.stream, batch_size=count, window=None, workers={})
+        return transfer.moved(next(unshuffled(0, 0, None)).batch, self.device)
 
     def starts_anew(self) -> bool:
-        """Whether reading it twice gives the same first sample."""
-        one = dataclasses.replace(self.stream, batch_size=1, collate=list, window=None, workers={})
-        return is_expected(next(one(0, 0, None)), note_of(next(one(0, 0, None))))
+        """Return whether reading the stream twice gives the same first sample."""
+        singly = dataclasses.replace(self.stream, batch_size=1, collate=list, window=None, workers={})
+        return is_expected(next(singly(0, 0, None)), note_of(next(singly(0, 0, None))))
 
-    def draw(self, sharing: MicroBatching) -> Draw:
-        share = functools.partial(_shared, self.stream.collate, sharing.cutter(), bool(sharing.virtual))
+    def draw(self, micro_batching: MicroBatching) -> Draw:
+        """Return the function that yields the rest of an epoch from an offset, as this rank's micro-batches."""
+        share = functools.partial(
+            _collate_share, self.stream.collate, micro_batching.cutter(), bool(micro_batching.virtual)
+        )
         pinned = {"pin_memory": capabilities.pins_memory(self.device)}
-        stream = dataclasses.replace(self.stream, collate=share, proof=_second, workers=self.stream.workers | pinned)
+        stream = dataclasses.replace(
+            self.stream, collate=share, proof=_end_samples, workers=self.stream.workers | pinned
+        )
 
         def draw(epoch: int, offset: int, expected: Note | None) -> Iterator[Drawn]:
             for drawn in stream(epoch, offset, expected):
@@ -51,28 +60,35 @@ class StreamSplit:
                     raise InputError(
                         f"A stream has another length than the {self.length} that its __len__ says. Correct that."
                     )
-                yield drawn._replace(
-                    batch=[one._replace(inputs=sources.moved(one.inputs, self.device)) for one in drawn.batch[0]]
-                )
+                on_host, _ = drawn.batch
+                on_device = [part._replace(inputs=transfer.moved(part.inputs, self.device)) for part in on_host]
+                yield drawn._replace(batch=on_device)
 
         return draw
 
-    def whole(self, sharing: MicroBatching) -> Iterator[MicroBatches]:
-        return (drawn.batch for drawn in self.draw(sharing)(0, 0, None))
+    def whole(self, micro_batching: MicroBatching) -> Iterator[MicroBatches]:
+        """Yield the whole stream once, as evaluation reads it."""
+        return (drawn.batch for drawn in self.draw(micro_batching)(0, 0, None))
 
 
-def _shared(collate: Callable[[list[Any]], Any], cut: Cutter, virtual: bool, samples: list[Any]) -> Any:
-    """This rank's micro-batches, and samples that stand for the batch however it is split."""
-    made = []
+def _collate_share(collate: Callable[[list[Any]], Any], cut: Cutter, virtual: bool, samples: list[Any]) -> Any:
+    """Collate this rank's micro-batches, and return them with the whole batch's first and last sample.
+
+    Those two samples identify the batch at a seam, however it is split.
+    """
+    micro_batches = []
     # A part's randomness, as in mixup, must not depend on which parts the same real rank collated before it.
-    seeder = Seeder(int(torch.randint(1 << 31, ())), others=generators_in(collate).values()) if virtual else None
+    seeder = None
+    if virtual:
+        seeder = Seeder(int(torch.randint(1 << 31, ())), others=generators_in(collate).values())
     with preserved() if virtual else contextlib.nullcontext():
         for span, weight in cut(slice(0, len(samples))):
             if seeder:
                 seeder.reseed(span.start)
-            made.append(MicroBatch(collate(samples[span]), weight, span.stop - span.start))
-    return made, (samples[0], samples[-1])
+            micro_batches.append(MicroBatch(collate(samples[span]), weight, span.stop - span.start))
+    return micro_batches, (samples[0], samples[-1])
 
 
-def _second(pair: Any) -> Any:
-    return pair[1]
+def _end_samples(collated: Any) -> Any:
+    """Return the first and last sample from a result of `_collate_share`."""
+    return collated[1]

@@ -1,1 +1,1 @@
-"""Using saved checkpoints: choosing one, and forking, evaluating or predicting from it."""
+"""This package uses saved checkpoints: it chooses one, and forks, evaluates or predicts from it."""

@@ -1,4 +1,4 @@
-"""The checkpoint that a path on the command line stands for."""
+"""This module finds and verifies the checkpoint that a path or URL on the command line stands for."""
 
 from pathlib import Path
 
@@ -7,6 +7,7 @@ import safetensors
 from harness.checkpoint import manifest, store
 from harness.checkpoint.manifest import Damaged, Manifest
 from harness.checkpoint.reader import CheckpointReader
+from harness.record import checkpoints
 from harness.record.folder import RunFolder, refuse_folder_of_runs
 from harness.remote import mirrored
 from harness.runtime import console, urls
@@ -14,13 +15,18 @@ from harness.runtime.errors import InputError, RunError
 
 
 def checkpoint_at(given: str | Path, best: bool = False) -> CheckpointReader | None:
-    """A verified checkpoint. None if the path is something else, which may be another program's."""
+    """Return the verified checkpoint that a checkpoint folder, a run or a mirror's URL stands for.
+
+    For a run that is its newest good checkpoint, or with `best` its best one. Return None for any other path,
+    which may hold another program's checkpoint.
+    """
     if urls.is_url(given):
         return _in_mirror(str(given), best)
     path = Path(given).expanduser()
     if not path.exists():
         raise InputError(f"There is nothing at {path}. Give a run, a checkpoint or a file of weights.")
-    if (run := RunFolder(path)).is_run():
+    run = RunFolder(path)
+    if run.is_run():
         return _of_run(run, best)
     if best:
         raise InputError(f"--best chooses among a run's checkpoints, and {path} is not a run. Name the run.")
@@ -34,6 +40,7 @@ def checkpoint_at(given: str | Path, best: bool = False) -> CheckpointReader | N
 
 
 def _in_mirror(url: str, best: bool) -> CheckpointReader:
+    """Fetch the checkpoint that a mirror's URL names, and open the local copy."""
     url, step = mirrored.split(url)
     if best and step is not None:
         raise InputError("--best chooses among a run's checkpoints. Name the run.")
@@ -44,7 +51,7 @@ def _in_mirror(url: str, best: bool) -> CheckpointReader:
 
 
 def _opened(path: Path) -> CheckpointReader:
-    """Its files are opened before they are verified, so that a live run's pruning cannot take them afterwards."""
+    """Open a checkpoint and then verify it. In that order, a live run's pruning cannot take the files away between."""
     try:
         opened = CheckpointReader.at(path, manifest.read(path))
     except (OSError, RuntimeError, ValueError, safetensors.SafetensorError) as problem:
@@ -55,28 +62,33 @@ def _opened(path: Path) -> CheckpointReader:
 
 
 def _of_run(run: RunFolder, best: bool) -> CheckpointReader:
-    vet, damaged = run.vet(), []
-    for step in reversed(store.steps(run.checkpoints)):
-        path = store.path_of(run.checkpoints, step)
-        try:
-            vet((opened := _opened(path)).manifest)
-        except Damaged as problem:
-            if not path.exists():  # pruned meanwhile, so there is a newer one
-                return _of_run(run, best)
-            damaged.append(f"Checkpoint {path} is damaged: {problem}.")
-            continue
-        for line in damaged:
-            console.warn(f"{line} Using step {step} instead.")
-        return (checkpoint_at(_best(run, opened.manifest)) or opened) if best else opened
-    if damaged:
-        raise RunError("\n".join([f"No good checkpoint is left in {run}. Put back a copy of one.", *damaged]))
-    raise InputError(f"{run} has no checkpoint yet. Train it first.")
+    """Open a run's newest good checkpoint, or with `best` the one that the newest names as the best."""
+    require_own = run.check_owner()
+
+    def open_step(step: int) -> CheckpointReader:
+        opened = _opened(store.path_of(run.checkpoints, step))
+        require_own(opened.manifest)
+        return opened
+
+    newest = checkpoints.newest_good(run.checkpoints, open_step)
+    if newest.checkpoint is None:
+        if newest.damaged:
+            lines = [f"Checkpoint {path} is damaged: {reason}." for path, reason in newest.damaged.items()]
+            raise RunError("\n".join([f"No good checkpoint is left in {run}. Put back a copy of one.", *lines]))
+        raise InputError(f"{run} has no checkpoint yet. Train it first.")
+    newest.warn()
+    if not best:
+        return newest.checkpoint
+    return checkpoint_at(_best(run, newest.checkpoint.manifest)) or newest.checkpoint
 
 
 def _best(run: RunFolder, newest: Manifest) -> Path:
-    if not (best := newest.notes.best):
+    """Return the path of the checkpoint that the newest manifest records as the run's best."""
+    best = newest.notes.best
+    if not best:
         raise InputError(f"{run} has no validation metric, so no checkpoint is the best. Drop --best.")
-    if not (path := store.path_of(run.checkpoints, best["step"])).is_dir():
+    path = store.path_of(run.checkpoints, best["step"])
+    if not path.is_dir():
         raise InputError(
             f"The best {best['monitor']} came at step {best['step']}, which {run} has not kept. "
             "Name one of its checkpoints instead."

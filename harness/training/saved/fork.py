@@ -1,7 +1,7 @@
-"""`fork=` and `init_from=`: a new run's state, from a checkpoint that is not its own."""
+"""This module implements `fork=` and `init_from=`, which start a new run from a checkpoint that is not its own."""
 
 import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +15,33 @@ from harness.data.order import Batching, Position
 from harness.record.folder import RunFolder
 from harness.runtime import console, urls
 from harness.runtime.errors import InputError
-from harness.training.saved import fork_optimizer
-from harness.training.saved.weights import load_weights
+from harness.training.ema import FP32_ENTRY
+from harness.training.saved import fork_optimizer, match_parameters
+from harness.training.saved.weights import load_shared_keys, load_weights
 
 
 class Parent(abc.ABC):
-    """Hands its state down to the objects of a new run, one by one as they are built."""
+    """A parent is the checkpoint that a new run starts from. It restores that run's objects as each is built."""
 
-    step = 0
-    keeps_schedule = False
+    step = 0  # at which the new run starts
+    keeps_schedule = False  # whether the scheduler takes the parent's state, in place of being stepped up to `step`
 
     def __init__(self, config: Config, path: str | Path) -> None:
-        self._config, self._path = config, path
+        self._config = config
+        self._path = path
         self._restored: list[str] = []
         self._lacked: list[str] = []
         self._unused: list[str] = []
 
     def position(self, batching: Batching) -> Position:
+        """Return the place in the data at which the new run starts."""
         return batching.position(self.step, Position())
 
     def hand_down(self, state: State, name: str) -> None:
+        """Restore the tracked object of that name if the parent has state for it, and note the outcome for `report`."""
+        if name == FP32_ENTRY:  # it starts as a copy of the EMA, of which the parent may have more digits
+            load_shared_keys(state.objects[name], self._most_precise_ema())
+            return
         if name == "ema" and not self._has(name):
             state.objects[name].load_state_dict(state.objects["model"].state_dict())
         if self._restore(state, name):
@@ -42,14 +49,20 @@ class Parent(abc.ABC):
         elif self._config.fork and state.kinds[name] != "scheduler" and name != "plateau":
             self._lacked.append(name)
 
+    @abc.abstractmethod
     def _has(self, name: str) -> bool:
-        return False
+        """Return whether the parent has state for the object of that name."""
+
+    @abc.abstractmethod
+    def _most_precise_ema(self) -> dict[str, Any]:
+        """Return the parent's averaged weights as they were before any rounding to the model's dtype, or nothing."""
 
     @abc.abstractmethod
     def _restore(self, state: State, name: str) -> bool:
-        """Restore one object, if there is something for it."""
+        """Restore one object if the parent has state that suits it, and return whether it did."""
 
     def report(self, state: State) -> dict[str, Any]:
+        """Print what was restored, lacking and unused, and return the record of that for the new run's checkpoints."""
         lines = [f"From {self._path}: restored {', '.join(self._restored)}."]
         if self._lacked:
             lines.append(f"Starting afresh, because it lacks them: {', '.join(self._lacked)}.")
@@ -63,7 +76,7 @@ class Parent(abc.ABC):
 
     @staticmethod
     def _restore_optimizer(state: State, name: str, saved: CheckpointReader) -> None:
-        """The state is the parent's. The settings are the config's, which has inherited the parent's."""
+        """Restore an optimizer's state but keep its settings, which the config has inherited or overridden."""
         groups = state.objects[name].param_groups
         wanted = [{key: value for key, value in group.items() if key != "params"} for group in groups]
         state.restore(name, saved)
@@ -74,32 +87,36 @@ class Parent(abc.ABC):
 
 
 class _Checkpoint(Parent):
-    """A fork of the trainer's own checkpoint."""
+    """This parent is one of the trainer's own checkpoints, from which a fork can take everything."""
 
     def __init__(self, config: Config, saved: CheckpointReader) -> None:
-        local = not urls.is_url(config.fork) and config.fork_step is None
-        super().__init__(
-            config, saved.folder if saved.folder and local else f"{config.fork} at step {saved.manifest.step}"
-        )
-        self._found, self._saved = (found := saved.manifest), saved
-        self.step, self._unused = found.step, [name for name in found.kinds if name[0] != "_"]
-        if config.data["val_fraction"] and found.notes.seed != config.seed:
+        self._saved = saved
+        self._manifest = saved.manifest
+        self.step = self._manifest.step
+        is_local = saved.folder and not urls.is_url(config.fork) and config.fork_step is None
+        super().__init__(config, str(saved.folder) if is_local else f"{config.fork} at step {self.step}")
+        self._unused = [name for name in self._manifest.kinds if not name.startswith("_") and name != FP32_ENTRY]
+        notes = self._manifest.notes
+        if config.data["val_fraction"] and notes.seed != config.seed:
             console.warn("Another seed holds out other samples, and the parent has trained on some of them.")
-        before = found.notes.optimizer
-        self._same_optimizer = fork_optimizer.family(before) == fork_optimizer.family(config.optimizer)
+        self._same_optimizer = fork_optimizer.family(notes.optimizer) == fork_optimizer.family(config.optimizer)
         # The other schedules are functions of the step, and need no state.
         self.keeps_schedule = (
             kind_of(config.scheduler) in ("plateau", "custom")
             and self._same_optimizer
-            and (found.notes.scheduler, before.get("lr")) == (config.scheduler, config.optimizer.get("lr"))
+            and notes.scheduler == config.scheduler
+            and notes.optimizer.get("lr") == config.optimizer.get("lr")
         )
-        self._changed = [key for key, value in config.optimizer.items() if before.get(key) != value]
+        self._changed_settings = [key for key, value in config.optimizer.items() if notes.optimizer.get(key) != value]
 
     def position(self, batching: Batching) -> Position:
-        return batching.position(self.step, Position(self.step, self._found.epoch, self._found.offset))
+        return batching.position(self.step, Position(self.step, self._manifest.epoch, self._manifest.offset))
 
     def _has(self, name: str) -> bool:
-        return name in self._found.kinds
+        return name in self._manifest.kinds
+
+    def _most_precise_ema(self) -> dict[str, Any]:
+        return self._saved.value(FP32_ENTRY) if self._has(FP32_ENTRY) else {}
 
     def _restore(self, state: State, name: str) -> bool:
         kind = state.kinds[name]
@@ -109,9 +126,9 @@ class _Checkpoint(Parent):
             return False
         if kind == "optimizer":
             self._restore_optimizer(state, name, self._saved)
-        elif kind == "scheduler":
+        elif kind == "scheduler":  # restoring it puts back all the optimizer's saved settings, also the overridden ones
             groups = state.objects[name].optimizer.param_groups
-            changed = [{key: group[key] for key in self._changed if key in group} for group in groups]
+            changed = [{key: group[key] for key in self._changed_settings if key in group} for group in groups]
             state.restore(name, self._saved)
             optimizers.put_settings(state.objects[name].optimizer, changed)
         else:
@@ -120,21 +137,28 @@ class _Checkpoint(Parent):
 
 
 class _File(Parent):
-    """Another program's checkpoint, or the weights alone of any."""
+    """This parent is another program's checkpoint, or the weights alone of any checkpoint."""
 
     def __init__(self, config: Config, path: str, content: Foreign) -> None:
         super().__init__(config, path)
         self._content = content
-        self._rename: Callable[[str], str] = str
-        self._optimizers = dict(content.optimizers) if config.fork else {}
+        self._rename: Callable[[str], str] = str  # from the file's keys to the model's, once the model is loaded
+        self._optimizers = dict(content.optimizers) if config.fork else {}  # those that are not taken yet
         if config.fork:
-            self.step, self._unused = content.step or 0, [*content.optimizers, *content.schedulers, *content.unused]
+            self.step = content.step or 0
+            self._unused = [*content.optimizers, *content.schedulers, *content.unused]
             self._unused += [name for name in ("ema", "scaler") if getattr(content, name)]
             if content.step is None:
                 self._lacked.append("a step count")
 
     def _has(self, name: str) -> bool:
         return name == "ema" and bool(self._config.fork and self._content.ema)
+
+    def _most_precise_ema(self) -> dict[str, Any]:
+        if not self._config.fork or not self._content.ema:
+            return {}
+        # torch's AveragedModel has a count among its weights.
+        return {key: value for key, value in self._content.ema.items() if key != "n_averaged"}
 
     def _restore(self, state: State, name: str) -> bool:
         if name == "model":
@@ -143,41 +167,59 @@ class _File(Parent):
         if not self._config.fork:
             return False
         if name == "ema" and self._content.ema:
-            # torch's AveragedModel has a count among its weights.
-            load_weights(state.objects[name], {k: v for k, v in self._content.ema.items() if k != "n_averaged"}, [])
+            load_weights(state.objects[name], self._most_precise_ema(), [])
             return True
         if name == "scaler" and self._content.scaler:
             state.objects[name].load_state_dict(self._content.scaler)
             return True
         if name.startswith("scheduler"):
             return self._restore_scheduler(state.objects[name])
-        if state.kinds[name] != "optimizer":
-            return False
-        live, wanted = state.objects[name], fork_optimizer.family(self._config.optimizer)
-        fitting = {key: one for key, one in self._optimizers.items() if fork_optimizer.is_of(one, wanted, live)}
-        for key, one in fitting.items():
-            if (by_name := self._by_name(one, state, name)) is not None:
-                groups = optimizers.capture(live, state.names_in(name))["param_groups"]
-                saved = CheckpointReader.of({name: {"state": by_name, "param_groups": groups}}, {name: "optimizer"})
-                self._restore_optimizer(state, name, saved)
-                fork_optimizer.pass_on_groups(self._config, one["param_groups"], live)
-                del self._optimizers[key]
-                self._unused.remove(key)
-                return True
-        for key, one in fitting.items():
-            sizes = [[len(group["params"]) for group in groups] for groups in (one["param_groups"], live.param_groups)]
+        return state.kinds[name] == "optimizer" and self._take_optimizer(state, name)
+
+    def _take_optimizer(self, state: State, name: str) -> bool:
+        """Restore an optimizer from the file's first one of the same family whose parameters fit it.
+
+        Return False if the file has none of that family. If it has some and none fits, that is an error.
+        """
+        live = state.objects[name]
+        family = fork_optimizer.family(self._config.optimizer)
+        names = state.names_in(name)
+        trained = set(names)
+        parameters = {key: parameter for key, parameter in state.named_parameters() if key in trained}
+        mismatches = {}
+        for key, saved in self._optimizers.items():
+            if not fork_optimizer.is_of(saved, family, live):
+                continue
+            try:
+                match = match_parameters.match(saved, live, parameters, self._content.weights, self._tracked_name)
+            except match_parameters.Mismatch as mismatch:
+                mismatches[key] = mismatch
+                continue
+            by_name = {"state": match.state, "param_groups": optimizers.capture(live, names)["param_groups"]}
+            self._restore_optimizer(state, name, CheckpointReader.of({name: by_name}, {name: "optimizer"}))
+            fork_optimizer.pass_on_groups(self._config, saved["param_groups"], live)
+            _say_how_matched(key, match)
+            del self._optimizers[key]
+            self._unused.remove(key)
+            return True
+        if mismatches:
+            key, cause = next(iter(mismatches.items()))
             raise InputError(
-                f"Cannot tell which parameters {key} in {self._path} belongs to: its groups hold {sizes[0]} of them, "
-                f"and this run's {sizes[1]}. To take the weights alone, use init_from= instead of fork=."
+                f"Cannot tell which parameters {key} in {self._path} belongs to: {cause}. "
+                "To take the weights alone, use init_from= instead of fork=."
             )
         return False
 
+    def _tracked_name(self, key_in_file: str) -> str:
+        """Return the name by which the run knows one of the file's weights."""
+        return f"model.{self._rename(key_in_file)}"
+
     def _restore_scheduler(self, live: Any) -> bool:
-        """The built-in schedules are functions of the step. Another takes the state of one of its own class."""
-        own = {key for key in live.state_dict() if key[0] != "_" and key != "verbose"}
+        """Give a plateau or custom scheduler the state of a saved one that has the same fields, if there is one."""
+        if kind_of(self._config.scheduler) not in ("plateau", "custom"):
+            return False  # the other schedules are functions of the step
         for key, saved in self._content.schedulers.items():
-            theirs = {name for name in saved if name[0] != "_" and name != "verbose"}
-            if key in self._unused and own == theirs and kind_of(self._config.scheduler) in ("plateau", "custom"):
+            if key in self._unused and _public_fields(saved) == _public_fields(live.state_dict()):
                 live.load_state_dict(saved)
                 for group, lr in zip(live.optimizer.param_groups, saved.get("_last_lr", ()), strict=False):
                     group["lr"] = lr
@@ -186,50 +228,34 @@ class _File(Parent):
                 return True
         return False
 
-    def _by_name(self, saved: Mapping[str, Any], state: State, name: str) -> dict[str, Any] | None:
-        """An optimizer's state, which most files key by position, as the harness keys it."""
-        optimizer, names = state.objects[name], state.names_in(name)
-        live = dict(zip(names, optimizers.parameters(optimizer), strict=True))
-        groups, values = saved["param_groups"], saved.get("state", {})
-        values = dict(enumerate(values)) if isinstance(values, list) else values
-        keys = [key for group in groups for key in group["params"]]
-        labels = [label for group in groups for label in group.get("param_names", group["params"])]
-        if all(isinstance(label, str) for label in labels):
-            theirs = [f"model.{self._rename(label)}" for label in labels]
-        elif len(groups) == 1:  # the positions are those of the file's own model, whose layers may be reordered
-            theirs = [one for key in self._content.weights if (one := f"model.{self._rename(key)}") in live]
-            theirs = [one for one in theirs if len(keys) == len(live) or live[one].requires_grad]
-        else:
-            alike = [len(one["params"]) for one in groups] == [len(one["params"]) for one in optimizer.param_groups]
-            theirs = names if alike else _split_by_decay(live, groups, values)
-        if len(theirs) != len(keys) or not live.keys() >= set(theirs):
-            return None
-        found = {one: values.get(key) or values.get(str(key)) for one, key in zip(theirs, keys, strict=True)}
-        kept = {one: fork_optimizer.modernised(held) for one, held in found.items() if held}
-        moments = [
-            (held[key], live[one]) for one, held in kept.items() for key in fork_optimizer.MOMENTS if key in held
-        ]
-        return kept if all(moment.shape == parameter.shape for moment, parameter in moments) else None
+
+def _public_fields(scheduler_state: dict[str, Any]) -> set[str]:
+    """Return the keys of a scheduler's state that show its class, whichever version of PyTorch saved it."""
+    return {key for key in scheduler_state if not key.startswith("_") and key != "verbose"}
 
 
-def _split_by_decay(live: Mapping[str, Any], groups: list[Any], values: Mapping[Any, Any]) -> list[str]:
-    """The names in the order of transformers' and timm's two groups: matrices in one, the rest in the other."""
-    trained = {name: one for name, one in live.items() if one.requires_grad}
-    matrices, rest = ([name for name, one in trained.items() if (one.dim() > 1) == wanted] for wanted in (True, False))
-    for first, second in ((matrices, rest), (rest, matrices)):
-        if [len(group["params"]) for group in groups] == [len(first), len(second)]:
-            moment = next(iter(one for one in values.get(0, {}).values() if getattr(one, "ndim", 0)), None)
-            if moment is None or not first or moment.shape == live[first[0]].shape:
-                return first + second
-    return []
+def _say_how_matched(key: str, match: match_parameters.Match) -> None:
+    """Tell the user if an optimizer's state was matched by position, and warn where shapes could not confirm it."""
+    if not match.by_position or not match.state:
+        return
+    agreeing = "counts and shapes agree in order" if match.shapes_compared else "the counts agree"
+    console.say(f"The file names no parameters for {key}, so its state was matched by position: {agreeing}.")
+    if match.look_alikes:
+        console.warn(
+            f"Only their position tells these apart, since others have the same shape: "
+            f"{console.some(match.look_alikes)}. If the program that saved {key} had its layers in another order, "
+            "their state is swapped. In that case use init_from= instead of fork=."
+        )
 
 
 def open_parent(config: Config, folder: RunFolder) -> Parent | None:
-    if not (given := config.fork or config.init_from):
+    """Open the checkpoint that `fork` or `init_from` names, or return None if the config has neither."""
+    path = config.fork or config.init_from
+    if not path:
         return None
     if config.fork_step is not None:  # the launcher has found or recomputed that step
-        given = str(store.path_of(RunFolder(folder.fork_source).checkpoints, config.fork_step))
-    source = fork_optimizer.read(given, weights_only=not config.fork)
+        path = str(store.path_of(RunFolder(folder.fork_source).checkpoints, config.fork_step))
+    source = fork_optimizer.read(path, weights_only=not config.fork)
     if isinstance(source, Foreign):
-        return _File(config, given, source)
+        return _File(config, path, source)
     return _Checkpoint(config, source)

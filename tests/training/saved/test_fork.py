@@ -147,6 +147,56 @@ def test_a_fork_from_a_checkpoint_that_lightning_itself_wrote():
     assert_forked((module.model, trainer.optimizers[0]), 3, "theirs.ckpt")
 
 
+def saved_by_accelerate(model, **options):
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.8)
+    update(*accelerator.prepare(model, optimizer))
+    accelerator.save_state("state", **options)
+    return model, optimizer
+
+
+@pytest.mark.parametrize("safetensors", [True, False])
+def test_a_fork_from_a_folder_that_accelerate_itself_wrote(safetensors):
+    assert_forked(saved_by_accelerate(mine.Net(), safe_serialization=safetensors), 0, "state")
+    assert "matched by position: counts and shapes agree" in Path("run/train.log").read_text()
+
+
+def test_layers_of_one_shape_are_not_matched_in_the_sorted_order_of_safetensors():
+    model, optimizer = saved_by_accelerate(mine.Square())
+    text = tiny("run", "fork=state", "model._target_=mine.Square", "trainer.stop_at=0").text
+    for name, parameter in model.named_parameters():
+        momentum = tensors("run")[f"optimizer/state/model.{name}/momentum_buffer"]
+        assert torch.equal(momentum, optimizer.state[parameter]["momentum_buffer"]), name
+    assert "Only their position tells these apart" in text and "model.up.weight, model.down.weight" in text
+
+
+def test_a_file_that_keeps_its_layers_order_is_matched_in_that_order():
+    model = mine.Square(order=("down", "up"))
+    update(model, optimizer := torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.8))
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "theirs.pt")
+    tiny("run", "fork=theirs.pt", "model._target_=mine.Square", "trainer.stop_at=0")
+    momentum = tensors("run")["optimizer/state/model.up.weight/momentum_buffer"]
+    assert torch.equal(momentum, optimizer.state[model.up.weight]["momentum_buffer"])
+
+
+@pytest.mark.parametrize(
+    ("choose", "cause"),
+    [
+        (lambda all: all[::-1], "position 0 has the shape [4], and this run's parameter there, model.body.0.weight"),
+        (lambda all: all[:3], "it is for 3 parameters, and this run trains 8"),
+        (lambda all: [{"params": all[:1]}, {"params": all[1:]}], "groups hold [1, 7] parameters, and this run's [8]"),
+    ],
+)
+def test_an_optimizer_that_does_not_fit_is_refused_with_what_differs(choose, cause):
+    model = mine.Net()
+    update(model, optimizer := torch.optim.SGD(choose(list(model.parameters())), lr=0.1, momentum=0.8))
+    Path("state").mkdir()
+    safetensors.torch.save_file(model.state_dict(), "state/model.safetensors")
+    torch.save(optimizer.state_dict(), "state/optimizer.bin")
+    assert cause in refused("train", *TINY, "fork=state")
+    tiny("run", "init_from=state", "trainer.stop_at=0")
+
+
 def test_the_command_line_wins_over_the_file_and_the_file_over_the_config(theirs):
     model = theirs[0]
     update(model, optimizer := torch.optim.AdamW(model.parameters(), lr=0.003, betas=(0.8, 0.9)))
