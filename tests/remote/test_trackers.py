@@ -15,17 +15,26 @@ from harness.record.folder import RunFolder
 from harness.remote.trackers.mlflow_run import Names
 from harness.remote.trackers.upload import TrackerUpload
 
+import servers
 from support import TINY, Command, is_gone, rows, tiny, wait_until, waiting_process
 
 pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """The tests share one MLflow server, which takes long to start. Each has an experiment of its own."""
+    shared = servers.Mlflow(tmp_path_factory.mktemp("mlflow"))
+    yield shared.start()
+    shared.stop()
 
 
 def curve(run, key="train/loss"):
     return [(row["step"], row[key]) for row in rows(run) if key in row]
 
 
-def test_mlflow_has_one_run_with_each_step_once_across_kills_outages_and_machines(mlflow_server):
-    server, mirror = mlflow_server.start(), f"run.mirror={Path('store').absolute().as_uri()}"
+def test_mlflow_has_one_run_with_each_step_once_across_kills_outages_and_machines(server):
+    mirror = f"run.mirror={Path('store').absolute().as_uri()}"
     tiny("first", mirror, "trainer.stop_at=4")
     words = ("train", *TINY, "resume=auto", mirror, f"log.mlflow={server.url}")
     command = Command(*words, "run.dir=first", FAULTS="kill@7,wait@13")
@@ -45,16 +54,13 @@ def test_mlflow_has_one_run_with_each_step_once_across_kills_outages_and_machine
 
 
 @pytest.fixture
-def client(mlflow_server, monkeypatch):
+def client(server, monkeypatch):
     import mlflow
 
-    for name, value in {
-        "HTTP_REQUEST_MAX_RETRIES": "1",
-        "HTTP_REQUEST_TIMEOUT": "60",
-        "LOGGING_LEVEL": "ERROR",
-    }.items():
+    settings = {"HTTP_REQUEST_MAX_RETRIES": "1", "HTTP_REQUEST_TIMEOUT": "60", "LOGGING_LEVEL": "ERROR"}
+    for name, value in settings.items():
         monkeypatch.setenv(f"MLFLOW_{name}", value)  # or a connection would set them for good
-    return mlflow.MlflowClient(mlflow_server.start().url)
+    return mlflow.MlflowClient(server.url)
 
 
 def run_with_rows(name, *values):
@@ -71,50 +77,54 @@ def upload(server, folder):
         pass
 
 
-def test_mlflow_survives_deleted_and_many_experiments_and_wide_rows_and_keeps_names_apart(
-    mlflow_server, client, monkeypatch, capsys
-):
-    """One test, because the server takes long to start."""
-    from mlflow.store.tracking.rest_store import RestStore
-
-    server = mlflow_server
+def test_a_deleted_experiment_does_not_block_its_name(server, client, capsys):
     client.delete_experiment(client.create_experiment("deleted"))
-    upload(server, folder := run_with_rows("deleted"))
+    upload(server, run_with_rows("deleted"))
     (run,) = server.runs("deleted-2")
     assert server.curve(run) == curve("deleted") and "goes to deleted-2" in capsys.readouterr().err
 
-    with monkeypatch.context() as patch:  # pages of one stand for MLflow's pages of 1,000
-        client.create_experiment("newer")
-        search = type(client).search_experiments
-        patch.setattr(type(client), "search_experiments", lambda self, **query: search(self, max_results=1, **query))
-        upload(server, folder)
-    assert len(server.runs("deleted-2")) == 1
+
+def test_a_run_is_found_again_beyond_the_first_page_of_experiments(server, client, monkeypatch):
+    folder = run_with_rows("paged")
+    upload(server, folder)
+    client.create_experiment("newer")
+    search = type(client).search_experiments
+    monkeypatch.setattr(type(client), "search_experiments", lambda self, **query: search(self, max_results=1, **query))
+    upload(server, folder)
+    assert len(server.runs("paged")) == 1
+
+
+def test_a_row_that_takes_two_requests_is_completed_after_the_second_fails(server, client, monkeypatch):
+    from mlflow.store.tracking.rest_store import RestStore
 
     folder = run_with_rows("wide", {f"val/{index}": 1.0 for index in range(1500)})
-    with monkeypatch.context() as patch:
-        log_batch, requests = RestStore.log_batch, []
+    log_batch, parts = RestStore.log_batch, []
 
-        def fail_after_the_first_part(self, run_id, metrics, params, tags):
-            requests.extend([metrics] if metrics else [])
-            if len(requests) > 1:
+    def fail_in_the_second_part(self, run_id, metrics, params, tags):
+        if metrics:
+            parts.append(metrics)
+            if len(parts) == 2:
                 raise ConnectionError
-            log_batch(self, run_id, metrics, params, tags)
+        log_batch(self, run_id, metrics, params, tags)
 
-        patch.setattr(RestStore, "log_batch", fail_after_the_first_part)
-        with pytest.raises(ConnectionError):
-            upload(server, folder)
+    monkeypatch.setattr(RestStore, "log_batch", fail_in_the_second_part)
+    with pytest.raises(ConnectionError):
+        upload(server, folder)
     upload(server, folder)
     (run,) = server.runs("wide")
     assert server.curve(run, "val/0") == server.curve(run, "val/1499") == [(1, 1.0)]
 
-    # A release has sent the first row, as val/a_1. That curve stays this key's, although the other comes first now.
+
+def test_similar_names_are_two_curves_and_one_that_a_release_has_sent_keeps_its_curve(server, client, capsys):
     folder = run_with_rows("alike", {"val/a<1": 1.0}, {"val/a>1": 2.0, "val/a<1": 3.0})
-    tags = {"harness.run": folder.identity(), "harness.sent": "1 1000"}
-    client.log_metric(client.create_run(client.create_experiment("alike"), tags=tags).info.run_id, "val/a_1", 1, step=1)
+    first_row_sent = {"harness.run": folder.identity(), "harness.sent": "1 1000"}
+    released = client.create_run(client.create_experiment("alike"), tags=first_row_sent)
+    client.log_metric(released.info.run_id, "val/a_1", 1.0, step=1)
     upload(server, folder)
     (run,) = server.runs("alike")
+    assert server.curve(run, "val/a_1") == [(1, 1.0), (2, 3.0)]
     other = re.search(r"val/a>1 the same name as val/a<1, so it is called (\S+) there", capsys.readouterr().err)[1]
-    assert server.curve(run, "val/a_1") == [(1, 1.0), (2, 3.0)] and server.curve(run, other) == [(2, 2.0)]
+    assert server.curve(run, other) == [(2, 2.0)]
 
 
 @pytest.mark.parametrize("keys", [("a<b", "a>b", "a_b"), ("x" * 250 + "1", "x" * 250 + "2"), ("/a", ".a", "a/", "a_")])
