@@ -51,4 +51,4 @@ def _saved_config(arguments: argparse.Namespace) -> Settings | None:
 
 def typed_keys(overrides: Sequence[str]) -> set[str]:
     """Return the keys and groups that the overrides set."""
-    return {parsed.key_or_group for parsed in compose.parse(compose.quote_paths(overrides))}
+    return {parsed.key_or_group for parsed in compose.parse(compose.prepare_overrides(overrides))}

@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     composer = configuring.composer(arguments)
-    overrides = compose.quote_paths(arguments.overrides)
+    overrides = compose.prepare_overrides(arguments.overrides)
     if arguments.shell_completion:
         return _complete(composer, overrides)
     if arguments.hydra_help:

@@ -18,7 +18,7 @@ from harness.launch.saved_runs import named_run
 from harness.launch.supervision.supervisor import Supervisor
 from harness.launch.supervision.trainer_attempts import InProcessAttempts, TrainerAttempts, warn_of_unused_remedies
 from harness.launch.supervision.trainer_attempts import attempt as attempt
-from harness.record import recipe
+from harness.record import mirror_progress, recipe
 from harness.record.ending import FINISHED, Ending
 from harness.record.folder import RunFolder
 from harness.run.opening import open_for_writing
@@ -92,12 +92,29 @@ def choose_run(
 
     `known` is the folder in which a requeued job has trained before.
     """
-    if config.run.mirror or urls.is_url(config.resume):
-        resuming = dataclasses.replace(config, resume="auto") if known else config
-        config, folder, settings_source = find_mirrored.folder_for(resuming, interpolated)
-    else:
-        folder = settings_source = known or find.folder_for(config, interpolated)
+    if not config.run.mirror and not urls.is_url(config.resume):
+        folder = known or find.folder_for(config, interpolated)
+        mirror = None if "run.mirror" in typed else _mirror_of_damaged(folder)
+        if mirror is None:
+            return _with_remembered(config, folder, typed), folder
+        config = dataclasses.replace(config, run=dataclasses.replace(config.run, mirror=mirror))
+    if known:
+        config = dataclasses.replace(config, resume="auto")
+    config, folder, settings_source = find_mirrored.folder_for(config, interpolated)
     return _with_remembered(config, settings_source, typed), folder
+
+
+def _mirror_of_damaged(folder: RunFolder) -> str | None:
+    """Return the URL that the run was last sent to, if its config.yaml is too damaged to say so itself."""
+    progress = mirror_progress.read(folder) if folder.is_run() else None
+    if progress is None:
+        return None
+    if not recipe.fault_in_config(folder, folder.newest_manifest()):
+        run_section = folder.settings().get("run")
+        if isinstance(run_section, dict) and "mirror" in run_section:
+            return None
+    console.warn(f"{folder.config} is damaged, so the run goes on with the mirror that it last had: {progress['url']}")
+    return progress["url"]
 
 
 def _with_remembered(config: Config, folder: RunFolder, typed: Collection[str]) -> Config:

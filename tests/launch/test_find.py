@@ -98,3 +98,12 @@ def test_a_new_run_never_goes_on_top_of_other_files():
     Path("notes/thesis.txt").touch()
     assert "holds a run already" in refused("train", *TINY, "run.dir=run")
     assert "holds other files" in refused("train", *TINY, "run.dir=notes", "resume=auto")
+
+
+@pytest.mark.parametrize("resume", [(*TINY, "run.dir=run", "resume=auto"), ("resume=run",)], ids=["auto", "named"])
+def test_a_damaged_config_forgets_neither_the_mirror_nor_what_to_keep(resume):
+    url = Path("store").absolute().as_uri()
+    tiny("run", f"run.mirror={url}", "checkpoint.keep_every=5", "checkpoint.keep_last=1", "trainer.stop_at=12")
+    Path("run/config.yaml").write_text("{")
+    assert "mirror that it last had" in harness("train", *resume).text
+    assert {5, 10, 21} <= set(kept("run")) and status(url)["step"] == 21

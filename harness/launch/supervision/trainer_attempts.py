@@ -20,6 +20,7 @@ from harness.launch.supervision.supervisor import Attempts, Recovery, restarts_a
 from harness.record import code_record, history
 from harness.record.ending import Ending, stopped_by
 from harness.record.folder import RunFolder
+from harness.remote import uploads
 from harness.runtime import console
 from harness.runtime.errors import NonFinite
 from harness.runtime.heartbeat import Heartbeat
@@ -61,7 +62,6 @@ class TrainerAttempts(Attempts):
         self._config = config
         self._work = work or functools.partial(attempt, folder)
         self._fresh = fresh
-        self._is_restart = False
         # These two count crashes since the last new checkpoint or change of settings.
         self._device_losses = 0
         self._resource_shortages = 0
@@ -71,9 +71,9 @@ class TrainerAttempts(Attempts):
 
     def make(self, pending_stop: PendingStop) -> Ending:
         folder = self.folder
-        if self._is_restart and self.heartbeat.begun and not self._fresh:
-            warm_start.load(self._config, self.heartbeat)
         folder.require_ours()
+        if self.child:
+            self._prepare_restart()
         self.child = ForkedChild(functools.partial(self._work, self._config), self.heartbeat, folder.log, self._fresh)
         ending = self.child.wait(self._config.recovery.hang_seconds, pending_stop)
         if ending.state == "failed" and not folder.is_ours():
@@ -104,7 +104,6 @@ class TrainerAttempts(Attempts):
         console.warn(f"The attempt crashed {self.describe_crash(ending)}." + (f"\n{stacks}" if stacks else ""))
 
     def recover(self, ending: Ending, fruitless: int, pending_stop: PendingStop) -> Recovery:
-        self._is_restart = True
         self._pin_code()
         if not fruitless:
             self._forget_crashes()
@@ -119,6 +118,13 @@ class TrainerAttempts(Attempts):
             console.error(remedies.FOR_FAULT[ending.fault])
             return Recovery.GIVE_UP
         return self._restart_or_fall_back(ending, fruitless)
+
+    def _prepare_restart(self) -> None:
+        """Mend a damaged newest checkpoint from the mirror, and load what makes the next fork quick."""
+        with console.copied_to(self.folder.log):
+            uploads.before_restart(self.folder, self._config.run.mirror)
+            if self.heartbeat.begun and not self._fresh:
+                warm_start.load(self._config, self.heartbeat)
 
     def _pin_code(self) -> None:
         """Make later attempts run the code that the run recorded, whatever has been edited since."""
