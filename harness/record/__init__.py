@@ -1,1 +1,1 @@
-"""A run's folder as a format: its files, history, recipe, status and recorded code. Nothing here imports torch."""
+"""This package reads and writes a run's folder: its history, recipe, status and code. It never imports torch."""

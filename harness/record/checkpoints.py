@@ -1,4 +1,4 @@
-"""The search for a run's newest good checkpoint, which every resume and every reading command shares."""
+"""Every resume and every reading command finds a run's newest good checkpoint through this module."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

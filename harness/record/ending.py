@@ -1,4 +1,4 @@
-"""How an attempt ended."""
+"""An attempt's exception or exit status is turned here into the `Ending` that its history records."""
 
 import bdb
 import signal
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Paused(SystemExit):
-    """Leaves the loop for the setting that it names."""
+    """This exception leaves the loop with status 0. `cause` names the setting that asked for the pause."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(0)
@@ -24,22 +24,26 @@ class Paused(SystemExit):
 
 @dataclass(frozen=True)
 class Ending:
+    """An ending says how an attempt ended. Only one that `crashed` may be cured by a restart."""
+
     state: str  # finished, stopped, failed or crashed
     cause: str
     status: int  # the command's exit status
     fault: "Fault | None" = None
-    non_finite: int | None = None  # the step
-    replay: bool = False  # whether one more attempt is to look into that
+    non_finite: int | None = None  # the step at which a NaN or an infinity appeared
+    replay: bool = False  # whether one more attempt should repeat that step, to find the cause
 
 
 FINISHED = Ending("finished", "finished", 0)
 
 
 def stopped_by(number: int) -> Ending:
+    """Return the ending of an attempt that the signal `number` has stopped."""
     return Ending("stopped", signals.name_of(number), 128 + number)
 
 
 def ending_of(error: BaseException | None) -> Ending:
+    """Return the ending that an exception stands for. None means that the attempt finished."""
     if error is None:
         return FINISHED
     if isinstance(error, Paused):
@@ -69,12 +73,16 @@ def ending_of(error: BaseException | None) -> Ending:
 
 
 def _sender_is_gone(error: BaseException) -> bool:
-    """A batch's memory is fetched from the worker that made it, which can fail before torch learns of its death."""
+    """Return whether an error came from fetching a batch out of a DataLoader worker that had died.
+
+    That can fail before torch itself learns of the death.
+    """
     modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
     return isinstance(error, OSError | EOFError) and "multiprocessing.resource_sharer" in modules
 
 
 def cause_of_exit(code: int) -> str:
+    """Describe a child's exit code: as a signal's name, a Windows status, or the number."""
     if code < 0:
         return signals.name_of(-code)
     if sys.platform == "win32" and code > 0xFFFF:

@@ -1,4 +1,4 @@
-"""A run's folder: its paths, its lock, and finding such folders."""
+"""`RunFolder` knows the paths in a run's folder and holds its lock. The functions below it find such folders."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ import xxhash
 from harness.checkpoint import manifest, store
 from harness.checkpoint.manifest import Damaged, Manifest
 from harness.config import yaml_files
-from harness.config.settings import Settings, override
+from harness.config.settings import Settings, fault_in_shape, override
 from harness.record import checkpoints, history
 from harness.record.checkpoints import NewestGood
 from harness.record.history import AttemptRecord
@@ -23,6 +23,8 @@ from harness.runtime.errors import Displaced, InputError, RunError
 
 @dataclass(frozen=True)
 class RunFolder:
+    """A run's folder is read, created and locked through this object. Making the object touches no file."""
+
     path: Path
     url: str | None = None  # of the mirror that this is a temporary copy of
     _claim: list[int] = field(default_factory=list, compare=False)  # the inode of the lock file, while it is held
@@ -64,16 +66,17 @@ class RunFolder:
 
     @property
     def fork_source(self) -> Path:
-        """The state of a fork's parent at a step that had to be recomputed, until the fork has its own checkpoint."""
+        """This folder holds a fork's parent, recomputed at `fork_step`, until the fork has its own checkpoint."""
         return self.path / ".parent"
 
     @property
     def set_aside(self) -> Path:
+        """This folder keeps what a resume replaced: rolled-back rows, damaged checkpoints and edited configs."""
         return self.path / "set-aside"
 
     @property
     def incoming(self) -> Path:
-        """What is being fetched from the mirror."""
+        """This folder holds files while they are being fetched from the mirror."""
         return self.path / ".incoming"
 
     @property
@@ -85,40 +88,55 @@ class RunFolder:
         return self.path / ".lock"
 
     def is_run(self) -> bool:
+        """Return whether the folder has at least two of config.yaml, attempts.jsonl and a checkpoint."""
         # Many folders have a config.yaml, Hydra's own among them.
-        config, attempts = self.config.is_file(), self.attempts.is_file()
-        return (config and attempts) or ((config or attempts) and bool(store.steps(self.checkpoints)))
+        has_config = self.config.is_file()
+        has_attempts = self.attempts.is_file()
+        if has_config and has_attempts:
+            return True
+        return (has_config or has_attempts) and bool(store.steps(self.checkpoints))
 
     def is_vacant(self) -> bool:
-        """Whether a new run can go here. A kill during `create` leaves nothing that counts."""
+        """Return whether a new run can go here. What a kill during `create` leaves behind does not count."""
         if not self.path.is_dir():
             return not self.path.exists()
-        left = [path for path in self.path.iterdir() if not path.name.startswith(".")]
-        return all(path == self.attempts and not path.stat().st_size for path in left)
+        visible = [path for path in self.path.iterdir() if not path.name.startswith(".")]
+        return all(path == self.attempts and not path.stat().st_size for path in visible)
 
     def create(self, settings: Settings) -> None:
+        """Write a new run's first files: an empty history and its config."""
         self.attempts.touch()
         yaml_files.write(self.config, settings)
 
     def settings(self, one_of_many: bool = False) -> Settings:
-        settings = (yaml_files.read_one_of_many if one_of_many else yaml_files.read)(self.config)
+        """Read config.yaml, or raise `InputError` if it is damaged.
+
+        `one_of_many` is quicker over a sweep's runs, but the result shares parts with others and must not be changed.
+        """
+        settings = yaml_files.read_one_of_many(self.config) if one_of_many else yaml_files.read(self.config)
+        if fault := fault_in_shape(settings):
+            raise InputError(f"Cannot read {self.config}: {fault}.\nCorrect the file, or restore a copy.")
         if isinstance(settings.get("run"), dict):
-            settings["run"].setdefault("data_version", 1)  # it was written before there was another
+            settings["run"].setdefault("data_version", 1)  # the first release did not write the key
         return settings
 
     def history(self) -> list[AttemptRecord]:
+        """Return the run's attempts, oldest first."""
         return history.read(self.attempts)
 
     def identity(self) -> str | None:
-        """The same in every copy of the run. A run from before there were ids goes by the moment of its birth."""
-        first = next(iter(self.history()), None)
-        return (first.run or xxhash.xxh3_128_hexdigest(first.started.encode())) if first else None
+        """Return an id that all copies of the run share. For a run older than ids, it is a hash of its start time."""
+        attempts = self.history()
+        if not attempts:
+            return None
+        return attempts[0].run or xxhash.xxh3_128_hexdigest(attempts[0].started.encode())
 
     def is_same_run(self, other: "RunFolder") -> bool:
+        """Return whether two folders are copies of one run."""
         return self.identity() == other.identity()
 
     def numerics(self) -> dict[str, Any]:
-        """Those of the latest attempt."""
+        """Return what decided the bits of the latest attempt, such as its device and thread count."""
         return next((attempt.numerics for attempt in reversed(self.history())), {})
 
     def check_owner(self) -> Callable[[Manifest], None]:
@@ -180,13 +198,18 @@ class RunFolder:
         console.warn(f"{self} has no checkpoint, so it starts again from step {first_step}.")
 
     def resume_command(self) -> str:
+        """Return the command line that continues this run."""
         return console.command("train", override("resume", self.url or self.path.as_posix()))
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Be the run's one writer. A folder in which no attempt came to begin is not left behind."""
-        new, unused = self.is_vacant(), False
-        made = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        """Hold the lock that makes this process the run's only writer.
+
+        If the folder was vacant and no attempt has begun by the end, it is put back as it was.
+        """
+        was_vacant = self.is_vacant()
+        unused = False
+        new_folders = [path for path in (self.path, *self.path.parents) if not path.exists()]
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self.lock.touch()
@@ -204,33 +227,39 @@ class RunFolder:
                 try:
                     yield
                 finally:
-                    unused = new and self.is_ours() and self._holds_nothing()
+                    unused = was_vacant and self.is_ours() and self._holds_nothing()
                     self._claim.clear()
-                    begun = self.config, self.attempts, self.log, self.metrics, self.epochs, self.mirror_progress
-                    for path in begun if unused else ():
-                        path.unlink(missing_ok=True)
-                    for path in (self.code, self.fork_source) if unused else ():
-                        shutil.rmtree(path, ignore_errors=True)
+                    if unused:
+                        self._remove_first_files()
         finally:
             lock.release()
             if unused:
                 with contextlib.suppress(OSError):
                     self.lock.unlink(missing_ok=True)
-                    for path in made:
+                    for path in new_folders:
                         path.rmdir()
 
+    def _remove_first_files(self) -> None:
+        """Remove what a new run writes before its first attempt begins."""
+        for path in (self.config, self.attempts, self.log, self.metrics, self.epochs, self.mirror_progress):
+            path.unlink(missing_ok=True)
+        for path in (self.code, self.fork_source):
+            shutil.rmtree(path, ignore_errors=True)
+
     def _holds_nothing(self) -> bool:
+        """Return whether the run has no checkpoint, no event and no row."""
         logs = (path for path in (self.attempts, self.metrics) if path.is_file())
         return not store.steps(self.checkpoints) and not any(path.stat().st_size for path in logs)
 
     def is_ours(self) -> bool:
-        """Whether the folder at this path is still the one that was locked."""
+        """Return whether the folder at this path is still the one that this process locked."""
         try:
             return not self._claim or [self.lock.stat().st_ino] == self._claim
         except FileNotFoundError:
             return False
 
     def require_ours(self) -> None:
+        """Raise `Displaced` if the locked folder has been removed, moved or replaced."""
         if not self.is_ours():
             raise Displaced(
                 f"{self} was removed, moved or replaced during training, so nothing more is written there. "
@@ -238,25 +267,30 @@ class RunFolder:
             )
 
     def in_use(self) -> bool:
+        """Return whether some process holds the run's lock."""
         return locks.is_held(self.lock)
 
 
 def runs_under(path: Path) -> list[RunFolder]:
-    found = []
+    """Return the runs at or below a path, in the order of their names. Hidden folders are skipped."""
+    runs = []
     for parent, children, _ in os.walk(path):
         children[:] = sorted(name for name in children if not name.startswith("."))
-        if (folder := RunFolder(Path(parent))).is_run():
-            found.append(folder)
+        folder = RunFolder(Path(parent))
+        if folder.is_run():
+            runs.append(folder)
             children.clear()
-    return found
+    return runs
 
 
 def refuse_folder_of_runs(path: Path) -> None:
+    """Raise `InputError` if a path that should name one run holds runs instead."""
     if inside := runs_under(path):
         raise InputError(f"{path} is a folder of runs. Name one: {console.some(map(str, inside[::-1]), 3)}")
 
 
 def open_run(path: str | Path) -> RunFolder:
+    """Return the run at a path, or raise `InputError` saying what is there instead."""
     folder = RunFolder(Path(path).expanduser())
     if folder.is_run():
         return folder
@@ -267,6 +301,8 @@ def open_run(path: str | Path) -> RunFolder:
 
 
 def run_around(path: Path) -> RunFolder | None:
-    """The run that a path is, or is a checkpoint of."""
-    inside = [path.parent.parent] if path.parent.name == "checkpoints" else []
-    return next((folder for folder in map(RunFolder, [path, *inside]) if folder.is_run()), None)
+    """Return the run that a path names, directly or through one of its checkpoints."""
+    candidates = [path]
+    if path.parent.name == "checkpoints":
+        candidates.append(path.parent.parent)
+    return next((folder for folder in map(RunFolder, candidates) if folder.is_run()), None)

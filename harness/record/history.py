@@ -1,7 +1,6 @@
-"""attempts.jsonl: the start, seam and end of each attempt, as one event a line."""
+"""This module writes and reads attempts.jsonl, which has the start, seam and end of each attempt as events."""
 
 import codecs
-import contextlib
 import dataclasses
 import datetime
 import json
@@ -12,86 +11,106 @@ from typing import Any
 import xxhash
 
 from harness.metrics import rows
+from harness.record import events
+from harness.record.events import Event
 from harness.runtime import console, files
 
 VANISHED = "killed, or the machine went down"
 UNSAVED = "stopped without saving"
+_FROM_START = ("device", "numerics", "total_steps", "tensorboard", "changed", "run", "script", "code")
+_FROM_END = ("state", "cause", "best", "curve", "non_finite")
 _ORIGIN = ("hardware", "harness", "python", "git", "dirty", "command", "cwd", "launch", "ranks")
 
 
 @dataclass(frozen=True)
 class Seam:
-    """Where an attempt meets the one before it."""
+    """A seam is where an attempt takes over from the one before. Its verdict says how well the two agree."""
 
     verdict: str  # exact, close, restored or broken
     detail: str
-    repeated: int = 0
+    repeated: int = 0  # how many steps both attempts ran
 
 
 @dataclass(frozen=True)
 class AttemptRecord:
+    """This record gathers all that the events say about one attempt, which is one process's turn at a run."""
+
     number: int
     start_step: int
     started: str
     device: str
-    numerics: dict[str, Any]
+    numerics: dict[str, Any]  # all that decides the bits besides the recipe
     run: str | None = None  # the id that its checkpoints have
     script: dict[str, Any] | None = None  # the `words` after `python` that started it, and its `cwd`
     code: str | None = None  # the name of its index in code/
     origin: dict[str, Any] = field(default_factory=dict)  # where it ran: see _ORIGIN
     total_steps: int | None = None
     tensorboard: bool = False
-    changed: list[str] = field(default_factory=list)  # numerics, against the attempt before
+    changed: list[str] = field(default_factory=list)  # how its numerics differ from the previous attempt's
     seam: Seam | None = None
     end_step: int | None = None
     end_time: str | None = None
     state: str | None = None  # finished, stopped, failed or crashed; None until the end is recorded
     cause: str | None = None
     best: dict[str, Any] | None = None  # the run's best metric when this attempt ended
-    curve: dict[str, int] | None = None  # as in a checkpoint's notes, but with the last row
+    curve: dict[str, int] | None = None  # a `digest` of the rows after the step `since`
     non_finite: int | None = None  # the step at which it met a NaN or an infinity
-    passing_fault: int | None = None  # the step at which the attempt before it did, and this one did not
+    passing_fault: int | None = None  # the step of the previous attempt's NaN, if it did not come back
 
 
 def summary(attempt: AttemptRecord) -> str:
+    """Describe an attempt's start, seam and end in one line."""
     line = f"Attempt {attempt.number} from step {attempt.start_step} on {attempt.device}"
     if attempt.seam:
         line += f", seam {attempt.seam.verdict}: {attempt.seam.detail}"
     if attempt.state:
         line += f"; {attempt.state} at step {attempt.end_step}"
-    return line + (f" ({attempt.cause})" if attempt.cause and attempt.cause != attempt.state else "")
+    if attempt.cause and attempt.cause != attempt.state:
+        line += f" ({attempt.cause})"
+    return line
 
 
 def abandoned(attempt: AttemptRecord, curve: Path) -> AttemptRecord:
-    """The record of an attempt that was killed together with whatever could have recorded its end."""
-    step, time = attempt.start_step, attempt.started
-    if (last := rows.last_rows(curve, 1)) and last[0].get("attempt") == attempt.number:
-        step, time = last[0]["step"], timestamp(curve.stat().st_mtime)
+    """Return an attempt that has no recorded end as one that crashed after its last row in `curve`."""
+    step = attempt.start_step
+    time = attempt.started
+    last_row = next(rows.backwards(curve), None)
+    if last_row and last_row.get("attempt") == attempt.number:
+        step = last_row["step"]
+        time = timestamp(curve.stat().st_mtime)
     return dataclasses.replace(attempt, end_step=step, end_time=time, state="crashed", cause=VANISHED)
 
 
 def timestamp(seconds: float | None = None) -> str:
+    """Return a Unix time, or the present, as local ISO time with its zone."""
     moment = datetime.datetime.now() if seconds is None else datetime.datetime.fromtimestamp(seconds)
     return moment.astimezone().isoformat(timespec="milliseconds")
 
 
 def seconds_between(earlier: str, later: str) -> float:
+    """Return the seconds from one of the events' times to another."""
     return (datetime.datetime.fromisoformat(later) - datetime.datetime.fromisoformat(earlier)).total_seconds()
 
 
-def event(kind: str, attempt: int, step: int, **details: Any) -> dict[str, Any]:
+def event(kind: str, attempt: int, step: int, **details: Any) -> Event:
+    """Return a new event, stamped with the present time."""
     return {"event": kind, "attempt": attempt, "step": step, "time": timestamp(), **details}
 
 
-def append(path: Path, *events: dict[str, Any]) -> bool:
-    """Record events, each with a checksum that covers the line before it too. A failing disk gets a warning."""
+def append(path: Path, *new_events: Event) -> bool:
+    """Append events durably, and return whether that worked. A failing disk gets a warning.
+
+    Each event's checksum also covers the line before it, so that a missing line shows.
+    """
     try:
         files.repair_tail(path)
         with open(path, "a+b") as file:
-            lines = [next(files.lines_backwards(file), (0, b""))[1]]
-            for one in events:
-                lines.append(json.dumps({**one, "checksum": _checksum(lines[-1], one)}).encode() + b"\n")
-            file.write(b"".join(lines[1:]))
+            _, line = next(files.lines_backwards(file), (0, b""))
+            lines = []
+            for new_event in new_events:
+                line = json.dumps({**new_event, "checksum": _checksum(line, new_event)}).encode() + b"\n"
+                lines.append(line)
+            file.write(b"".join(lines))
         files.sync(path)
     except OSError as problem:
         console.warn(f"Could not write to {path}: {problem}")
@@ -99,52 +118,60 @@ def append(path: Path, *events: dict[str, Any]) -> bool:
     return True
 
 
-def _checksum(line_before: bytes, one: dict[str, Any]) -> str:
-    return xxhash.xxh3_64_hexdigest(line_before.strip() + json.dumps(one).encode())
+def _checksum(line_before: bytes, content: Event) -> str:
+    return xxhash.xxh3_64_hexdigest(line_before.strip() + json.dumps(content).encode())
 
 
 def damaged_lines(path: Path) -> list[int]:
-    """The numbers of the lines that are not as they were written, or that follow a gap."""
-    found, before, chained = [], b"", False
+    """Return the numbers of the lines that are malformed, are not as they were written, or follow a missing line."""
+    damaged = []
+    line_before = b""
+    has_checksums = False  # the first release wrote none
     for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], 1):
         if not line.strip():
             continue
-        one = files.parse_record(line.removeprefix(codecs.BOM_UTF8))
-        chained = chained or (one is not None and "checksum" in one)
-        if one is None or (chained and one.pop("checksum", None) != _checksum(before, one)):
-            found.append(number)
-        before = line.removeprefix(codecs.BOM_UTF8)
-    return found
+        line = line.removeprefix(codecs.BOM_UTF8)
+        parsed = files.parse_record(line) or {}
+        has_checksums = has_checksums or "checksum" in parsed
+        checksum = parsed.pop("checksum", None)
+        if events.usable_part(parsed) != parsed or (has_checksums and checksum != _checksum(line_before, parsed)):
+            damaged.append(number)
+        line_before = line
+    return damaged
 
 
 def read(path: Path) -> list[AttemptRecord]:
+    """Return a run's attempts, oldest first. Damage costs only the value or the event that it touches."""
+    if not path.is_file():
+        return []
     attempts: dict[int, dict[str, Any]] = {}
-    for line in path.read_bytes().splitlines() if path.is_file() else []:
-        # A damaged line loses its own event and no other.
-        with contextlib.suppress(KeyError, TypeError, ValueError):
-            _fold(files.parse_record(line) or {}, attempts)
+    for line in path.read_bytes().splitlines():
+        if usable := events.usable_part(files.parse_record(line)):
+            _fold(usable, attempts)
     return [AttemptRecord(**fields) for fields in attempts.values()]
 
 
-def _fold(one: dict[str, Any], attempts: dict[int, dict[str, Any]]) -> None:
-    number, step, time = int(one["attempt"]), int(one["step"]), one["time"]
-    datetime.datetime.fromisoformat(time)
-    if one["event"] == "start":
-        kept = {key: one[key] for key in ("device", "numerics", "total_steps", "tensorboard", "changed")}
-        attempts[number] = {"number": number, "start_step": step, "started": time, **kept}
-        attempts[number].update(run=one.get("run"), script=one.get("script"), code=one.get("code"))
-        attempts[number]["origin"] = {key: one[key] for key in _ORIGIN if key in one}
-        return
-    # A full disk may have cost the start. What followed still counts.
-    attempts.setdefault(number, {"number": number, "start_step": step, "started": time, "device": "?", "numerics": {}})
-    if one["event"] == "plan":
-        attempts[number]["total_steps"] = one["total_steps"]
-    elif one["event"] == "code":
-        attempts[number]["code"] = one["code"]
-    elif one["event"] == "passing fault":
-        attempts[number]["passing_fault"] = step
-    elif one["event"] == "seam":
-        attempts[number]["seam"] = Seam(one["seam"], one["detail"], one["repeated"])
-    elif one["event"] == "end":
-        attempts[number].update(end_step=step, end_time=time, state=one["state"], cause=one["cause"])
-        attempts[number].update(best=one.get("best"), curve=one.get("curve"), non_finite=one.get("non_finite"))
+def _fold(entry: Event, attempts: dict[int, dict[str, Any]]) -> None:
+    """Add what an event says to the fields of its attempt's `AttemptRecord`."""
+    number = entry["attempt"]
+    kind = entry["event"]
+    # A full disk may have cost the start event. What followed it still counts.
+    if kind == "start" or number not in attempts:
+        start = {"number": number, "start_step": entry["step"], "started": entry["time"]}
+        attempts[number] = {**start, "device": "?", "numerics": {}}
+    fields = attempts[number]
+
+    if kind == "start":
+        fields.update({key: entry[key] for key in _FROM_START if key in entry})
+        fields["origin"] = {key: entry[key] for key in _ORIGIN if key in entry}
+    elif kind == "plan":
+        fields["total_steps"] = entry["total_steps"]
+    elif kind == "code":
+        fields["code"] = entry["code"]
+    elif kind == "passing fault":
+        fields["passing_fault"] = entry["step"]
+    elif kind == "seam":
+        fields["seam"] = Seam(entry["seam"], entry["detail"], entry["repeated"])
+    elif kind == "end":
+        fields.update(end_step=entry["step"], end_time=entry["time"])
+        fields.update({key: entry.get(key) for key in _FROM_END})

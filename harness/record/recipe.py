@@ -1,4 +1,7 @@
-"""What a run trains. Its checkpoints have the last word on that, since config.yaml is a file that people edit."""
+"""A recipe is the settings that decide what a run trains. This module extracts recipes and compares them.
+
+People edit config.yaml, so where it differs from the recipe in a checkpoint, the checkpoint is right.
+"""
 
 import json
 from collections.abc import Callable
@@ -22,19 +25,21 @@ from harness.runtime.errors import InputError
 
 
 def of(settings: Settings) -> Settings:
-    """The settings of the recipe and of the length, as they read back from a manifest."""
+    """Return the settings that make up the recipe and the run's length, as a manifest stores them."""
     kept = (schema.RECIPE, schema.LENGTH)
     sections = {key: _section(key, value, *kept) for key, value in settings.items() if class_of(key) in kept}
     return json.loads(json.dumps(sections, default=str))
 
 
 def _section(name: str, value: Any, *classes: str) -> Any:
+    """Return a top-level section with only the keys that are of the given classes."""
     if not isinstance(value, dict):
         return value
     return {key: item for key, item in value.items() if class_of(f"{name}.{key}") in classes}
 
 
 def changes(checkpoint: Manifest | None, settings: Settings) -> list[Difference]:
+    """Return how `settings` differ from the recipe in a checkpoint. An old checkpoint has none to differ from."""
     if not (checkpoint and checkpoint.notes.recipe):
         return []
     return differences(checkpoint.notes.recipe, of(with_defaults(settings)), schema.RECIPE)
@@ -91,7 +96,10 @@ def require_same(folder: RunFolder, checkpoint: Manifest | None, settings: Setti
 
 
 def settings_of(folder: RunFolder) -> Settings:
-    """config.yaml, with the checkpoint's recipe where the two differ, or in its place if it cannot be read."""
+    """Return a run's settings from config.yaml, corrected by the recipe in its newest manifest.
+
+    If config.yaml cannot be read, that recipe stands in for it.
+    """
     checkpoint = folder.newest_manifest()
     recipe = checkpoint.notes.recipe if checkpoint else {}
     try:
@@ -102,6 +110,8 @@ def settings_of(folder: RunFolder) -> Settings:
         settings = {}
     if not recipe or (recipe.keys() <= settings.keys() and not changes(checkpoint, settings)):
         return settings
+    if is_own_loop(settings) != is_own_loop(recipe):
+        settings = {key: value for key, value in settings.items() if key != "recipe"}
     if is_own_loop(recipe):
         return {**settings, **recipe}
     merged = {key: value for key, value in settings.items() if class_of(key) != schema.RECIPE}
@@ -114,6 +124,7 @@ def settings_of(folder: RunFolder) -> Settings:
 
 
 def fault_in_config(folder: RunFolder, checkpoint: Manifest | None) -> str | None:
+    """Say why config.yaml cannot be read or does not go with a checkpoint, or return None if all is well."""
     try:
         changed = changes(checkpoint, folder.settings())
     except InputError as problem:

@@ -1,4 +1,4 @@
-"""Where a run stands, from the ends of its files."""
+"""This module tells where a run stands. It reads only the last row of the curve, so that it is quick."""
 
 import contextlib
 import itertools
@@ -10,80 +10,116 @@ from harness.metrics import keys, rows
 from harness.record import history, mirror_progress
 from harness.record.folder import RunFolder
 from harness.record.history import AttemptRecord
+from harness.runtime import shapes
 from harness.runtime.errors import InputError
 
 Status = dict[str, Any]
 
+_MIRROR_PROGRESS = shapes.record(
+    {
+        "url": shapes.text,
+        "step": shapes.or_null(shapes.count),
+        "time": shapes.or_null(shapes.number),
+        "problem": shapes.or_null(shapes.text),
+    }
+)
+
 
 def of(folder: RunFolder) -> Status:
-    running, attempts, steps = folder.in_use(), folder.history(), store.steps(folder.checkpoints)
-    row = next(iter(rows.last_rows(folder.metrics, 1)), {})
-    last = attempts[-1] if attempts else None
-    if last and last.state is None and not (running or folder.url):
-        attempts[-1] = last = history.abandoned(last, folder.metrics)
-    loss = keys.main_loss(row)
-    told = [_attempt(one, after) for one, after in itertools.zip_longest(attempts, attempts[1:])]
-    crashed = (one for one in told if one["state"] != "stopped" and one["state"] != "finished")
+    """Return a run's status, as `status --json` prints it."""
+    running = folder.in_use()
+    attempts = folder.history()
+    steps = store.steps(folder.checkpoints)
+    last_row = next(rows.backwards(folder.metrics), {})
+    # An attempt without an end in a mirror's copy may still be running on another machine.
+    if attempts and attempts[-1].state is None and not running and not folder.url:
+        attempts[-1] = history.abandoned(attempts[-1], folder.metrics)
+    latest = attempts[-1] if attempts else None
+    loss_key = keys.main_loss(last_row)
+    described = [_describe(attempt, following) for attempt, following in itertools.zip_longest(attempts, attempts[1:])]
+    interrupted = [attempt for attempt in described if attempt["state"] not in ("stopped", "finished")]
     return {
         "dir": str(folder),
-        "state": "running" if running else last.state or "unknown" if last else "crashed",
-        "step": row.get("step", last.start_step if last else 0),
-        "total_steps": next((one.total_steps for one in reversed(attempts) if one.total_steps), None),
-        "loss": row[loss] if loss else None,
-        "best": last.best if last and last.best else _best_saved(folder, steps),
+        "state": "running" if running else _state_after(latest),
+        "step": last_row.get("step", latest.start_step if latest else 0),
+        "total_steps": next((attempt.total_steps for attempt in reversed(attempts) if attempt.total_steps), None),
+        "loss": last_row[loss_key] if loss_key else None,
+        "best": latest.best if latest and latest.best else _best_saved(folder, steps),
         "checkpoints": steps,
-        "attempts": told,
-        "seconds_lost": round(sum(one["seconds_lost"] or 0.0 for one in crashed), 3),
+        "attempts": described,
+        "seconds_lost": round(sum(attempt["seconds_lost"] or 0.0 for attempt in interrupted), 3),
         "mirror": _mirror(folder, steps),
     }
 
 
+def _state_after(latest: AttemptRecord | None) -> str:
+    """Return the state of a run that is not running. Without any attempt, it died before it could record one."""
+    if latest is None:
+        return "crashed"
+    return latest.state or "unknown"
+
+
 def _mirror(folder: RunFolder, steps: list[int]) -> dict[str, Any] | None:
-    if not (sent := mirror_progress.read(folder)):
+    """Return how far the run's mirror has got, or None if it has none or that record is damaged."""
+    sent = mirror_progress.read(folder)
+    if not sent or not _MIRROR_PROGRESS(sent):
         return None
-    behind = max(0, max(steps, default=0) - (sent["step"] or 0))
-    ago = round(max(0.0, time.time() - sent["time"]), 3) if sent["time"] else None
-    return {**{key: sent[key] for key in ("url", "step", "problem")}, "steps_behind": behind, "seconds_ago": ago}
+    return {
+        "url": sent["url"],
+        "step": sent["step"],
+        "problem": sent["problem"],
+        "steps_behind": max(0, max(steps, default=0) - (sent["step"] or 0)),
+        "seconds_ago": round(max(0.0, time.time() - sent["time"]), 3) if sent["time"] else None,
+    }
 
 
 def score(status: Status) -> float | None:
-    """What jobs are ranked by: the best validation metric, or else the last loss."""
+    """Return the number that a sweep's jobs are ranked by: the best validation metric, or else the last loss."""
     return status["best"]["value"] if status["best"] else status["loss"]
 
 
 def rank(status: Status) -> tuple[int, float]:
-    """A sort key that puts the best run first."""
-    if (value := score(status)) is None:
+    """Return a sort key that puts the best run first. Runs with only a loss follow, and those with nothing are last."""
+    value = score(status)
+    if value is None:
         return 2, 0.0
-    return (0, -value if status["best"]["mode"] == "max" else value) if status["best"] else (1, value)
+    if not status["best"]:
+        return 1, value
+    return 0, -value if status["best"]["mode"] == "max" else value
 
 
 def _best_saved(folder: RunFolder, steps: list[int]) -> dict[str, Any] | None:
+    """Return the run's best metric as its newest readable manifest has it."""
     for step in reversed(steps):
         with contextlib.suppress(manifest.Damaged, InputError):
             return manifest.read(store.path_of(folder.checkpoints, step)).notes.best
     return None
 
 
-def _attempt(one: AttemptRecord, after: AttemptRecord | None) -> dict[str, Any]:
-    lost = None
-    if after and one.end_time and one.end_step is not None:
-        # The time without an attempt, and the share of this one's time that went into steps to be repeated.
-        repeated = min(1.0, max(0, one.end_step - after.start_step) / max(1, one.end_step - one.start_step))
-        idle = max(0.0, history.seconds_between(one.end_time, after.started))
-        lost = round(idle + repeated * history.seconds_between(one.started, one.end_time), 3)
+def _describe(attempt: AttemptRecord, following: AttemptRecord | None) -> dict[str, Any]:
+    """Return an attempt's entry in the status."""
     return {
-        "number": one.number,
-        "start_step": one.start_step,
-        "end_step": one.end_step,
-        "device": one.device,
-        "ranks": one.origin.get("ranks", one.numerics.get("ranks", 1)),
-        "started": one.started,
-        "state": one.state,
-        "ended": one.cause,
-        "seam": one.seam.verdict if one.seam else None,
-        "seam_detail": one.seam.detail if one.seam else None,
-        "changed": one.changed,
-        "passing_fault": one.passing_fault,
-        "seconds_lost": lost,
+        "number": attempt.number,
+        "start_step": attempt.start_step,
+        "end_step": attempt.end_step,
+        "device": attempt.device,
+        "ranks": attempt.origin.get("ranks", attempt.numerics.get("ranks", 1)),
+        "started": attempt.started,
+        "state": attempt.state,
+        "ended": attempt.cause,
+        "seam": attempt.seam.verdict if attempt.seam else None,
+        "seam_detail": attempt.seam.detail if attempt.seam else None,
+        "changed": attempt.changed,
+        "passing_fault": attempt.passing_fault,
+        "seconds_lost": _seconds_lost(attempt, following),
     }
+
+
+def _seconds_lost(attempt: AttemptRecord, following: AttemptRecord | None) -> float | None:
+    """Return the idle time before the following attempt, plus the time spent on steps that it had to repeat."""
+    if not following or not attempt.end_time or attempt.end_step is None:
+        return None
+    steps_run = max(1, attempt.end_step - attempt.start_step)
+    share_repeated = min(1.0, max(0, attempt.end_step - following.start_step) / steps_run)
+    idle = max(0.0, history.seconds_between(attempt.end_time, following.started))
+    return round(idle + share_repeated * history.seconds_between(attempt.started, attempt.end_time), 3)
