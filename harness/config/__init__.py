@@ -1,1 +1,1 @@
-"""What can be set, what each setting means for a resume, and how settings are composed and saved."""
+"""This package defines the settings, composes and checks them, and says which may change on a resume."""

@@ -1,4 +1,4 @@
-"""From a command's overrides to a config, through Hydra, with its complaints put as wrong input."""
+"""This module has Hydra compose a config from a command's overrides, and turns its complaints into `InputError`."""
 
 import contextlib
 import itertools
@@ -25,7 +25,7 @@ from harness.config.validate import resolve, unknown_key, validate
 from harness.runtime import command_secrets, console
 from harness.runtime.errors import InputError
 
-_PATH_KEYS: tuple[str, ...] = (
+_PATH_KEYS = (
     "resume",
     "fork",
     "init_from",
@@ -35,8 +35,10 @@ _PATH_KEYS: tuple[str, ...] = (
     "data.root",
     "data.path",
     "data.target",
+    "run.mirror",
+    "log.mlflow",
+    "log.wandb",
 )
-_PATH_KEYS += ("run.mirror", "log.mlflow", "log.wandb")
 _OPEN_KEYS = ("eval.metrics.", "optimizer.groups.", "data.sampler.", "data.collate_fn.", "data.val_collate_fn.")
 
 
@@ -75,13 +77,14 @@ def _needs_quotes(key: str, value: str) -> bool:
 
 
 def parse(overrides: Sequence[str]) -> list[Override]:
+    """Parse overrides in Hydra's grammar."""
     with friendly_errors():
         return OverridesParser.create().parse_overrides(list(overrides))
 
 
 @contextlib.contextmanager
 def friendly_errors() -> Iterator[None]:
-    """Hydra's complaints about the command line, as wrong input."""
+    """Turn Hydra's and OmegaConf's exceptions into an `InputError` that gives a remedy."""
     try:
         yield
     except OverrideParseException as problem:
@@ -113,12 +116,18 @@ def _no_base(typed: object) -> None:
 
 @dataclass(frozen=True)
 class Composer:
+    """A composer makes configs from the built-in files, those in `config_dir`, and overrides.
+
+    `base_for` may return a saved run's settings, to which the overrides then apply instead of the defaults.
+    """
+
     config_name: str = "config"
     config_dir: str | None = None
     base_for: hydra_private.BaseFor = _no_base
 
     @contextlib.contextmanager
     def hydra(self) -> Iterator[Any]:
+        """Yield a Hydra instance, which is the global one for the duration of the block."""
         version.setbase("1.3")
         if self.config_dir is not None and not os.path.isdir(self.config_dir):
             raise InputError(f"There is no folder {self.config_dir}. Correct --config-dir.")
@@ -131,19 +140,22 @@ class Composer:
             GlobalHydra.instance().clear()
 
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
+        """Return the config for prepared overrides, neither resolved nor validated yet."""
         try:
             with self.hydra() as hydra:
                 composed = hydra.compose_config(self.config_name, list(overrides), mode)
         except InputError as problem:
-            if not (found := re.match(r"Could not override '(.+?)'\.\nTo append", str(problem))):
+            unknown = re.match(r"Could not override '(.+?)'\.\nTo append", str(problem))
+            if not unknown:
                 raise
-            raise InputError(self._explain_unknown(found[1], overrides)) from None
+            raise InputError(self._explain_unknown(unknown[1], overrides)) from None
         if composed.hydra.job.chdir or composed.hydra.run.dir != ".":
             raise InputError("A run has its own folder: use run.dir, not hydra.run.dir or hydra.job.chdir.")
         HydraConfig.instance().set_config(composed)
         return composed
 
     def _explain_unknown(self, key: str, overrides: Sequence[str]) -> str:
+        """Return the message for an override whose key does not exist, with the nearest key that does."""
         others = [line for line in overrides if line.partition("=")[0] != key]
         composed: Any = OmegaConf.to_container(self.compose(others, RunMode.MULTIRUN))
         known = flatten({name: value for name, value in composed.items() if name != "hydra"})
@@ -153,4 +165,5 @@ class Composer:
         return f"{message}\nTo see all settings: {console.command('train', '--cfg', 'job')}"
 
     def config(self, overrides: Sequence[str]) -> schema.Config:
+        """Return the resolved and validated config for overrides as they were typed."""
         return validate(resolve(self.compose(prepare_overrides(overrides))))

@@ -1,4 +1,4 @@
-"""The settings of each option of `model`, `data`, `task`, `optimizer` and `scheduler`."""
+"""These dataclasses list the settings of each option of `model`, `data`, `task`, `optimizer` and `scheduler`."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -22,11 +22,13 @@ from harness.config.schema import (
 
 @dataclass
 class NoOptions(Section):
-    pass
+    """An option with this schema has no settings of its own."""
 
 
 @dataclass
 class Imported:
+    """A group's `custom` option names the user's own code. Its further keys are not checked here."""
+
     _target_: str = setting()  # a class or function of the user's; any further keys are its arguments
 
 
@@ -40,13 +42,13 @@ class Mlp(Section):
 @dataclass
 class ResNet50(Section):
     stem: Literal["cifar", "imagenet"] = setting()  # a 3x3 convolution, or 7x7 with max-pool
-    outputs: Count | None = setting()  # instead of the number of classes
+    outputs: Count | None = setting()  # the number of outputs; null is the number of classes
 
 
 @dataclass
 class Airbench(Section):
-    widths: list[Count] = setting()  # of its blocks, each of which halves the image
-    views: Literal[1, 2, 6] = setting()  # that evaluation averages
+    widths: list[Count] = setting()  # the widths of the blocks, each of which halves the image
+    views: Literal[1, 2, 6] = setting()  # how many views of an image evaluation averages
 
 
 @dataclass
@@ -68,7 +70,9 @@ class Classify(Section):
 
 @dataclass
 class Data(Section):
-    batch_size: Count = setting()  # of one update, over all ranks and micro-batches
+    """Every option of `data` has these settings."""
+
+    batch_size: Count = setting()  # the samples in one update, over all ranks and micro-batches
     drop_last: bool = setting()  # leave out an epoch's short last batch
     val_fraction: Fraction = setting()  # the part of the training data that is held out for validation
     sampler: Literal["shuffle", "balanced"] | dict[str, Any] = setting()  # or a sampler's `_target_`
@@ -78,8 +82,8 @@ class Data(Section):
 
 @dataclass
 class Synthetic(Data):
-    samples: Count = setting()  # for training
-    val_samples: Whole = setting()  # for validation
+    samples: Count = setting()  # how many there are for training
+    val_samples: Whole = setting()  # how many there are for validation
     inputs: Count = setting()  # features in a sample
     outputs: Count = setting()  # values in a target
     targets: Literal["learnable", "noise"] = setting()  # a fixed random network's outputs, or standard normal
@@ -93,6 +97,8 @@ class Ring(Data):
 
 @dataclass
 class Images(Data):
+    """These settings serve `data=cifar10` and `data=fashion_mnist`."""
+
     url: str = setting(OPERATIONS)  # where to download from
     size: Count = setting()  # images are resized to this
     crop: Whole = setting()  # shift each training image by up to this many pixels
@@ -111,8 +117,8 @@ class ImageFolder(Data):
     color_jitter: Fraction = setting()  # vary brightness, contrast and saturation by up to this much
     rand_augment: Annotated[int, Range(ge=0, le=30)] = setting()  # RandAugment's magnitude
     erase: Fraction = setting()  # the probability that a patch is erased
-    mixup: NonNegative = setting()  # its alpha
-    cutmix: NonNegative = setting()  # its alpha
+    mixup: NonNegative = setting()  # MixUp's alpha; 0 turns it off
+    cutmix: NonNegative = setting()  # CutMix's alpha; 0 turns it off
     mean: list[Number] = setting()  # subtracted from each channel
     std: list[Positive] = setting()  # each channel is then divided by this
 
@@ -124,22 +130,26 @@ class Csv(Data):
     drop: list[str] = setting()  # columns to leave out
     categorical: list[str] = setting()  # columns whose numbers are categories
     test_fraction: Fraction = setting()  # the part of the rows that is held out for the test
-    encoding: str = setting(OPERATIONS)  # of the file's text
-    decimal: Literal[".", ","] | None = setting(OPERATIONS)  # null goes by the file's numbers
+    encoding: str = setting(OPERATIONS)  # the file's text encoding
+    decimal: Literal[".", ","] | None = setting(OPERATIONS)  # the decimal mark; null detects it
 
 
 @dataclass
 class OwnData(Data):
+    """These settings serve `data=custom`, which builds the user's own datasets."""
+
     train: dict[str, Any] = setting()  # a Dataset's `_target_` and arguments
     val: dict[str, Any] | None = setting()  # the same, for validation
     test: dict[str, Any] | None = setting()  # the same, for the test
     collate_fn: str | dict[str, Any] | None = setting()  # from samples to a batch: a dotted name, or a `_target_`
-    shuffle_window: Count | None = setting()  # of a stream: how many samples are shuffled together
-    val_collate_fn: str | dict[str, Any] | None = setting()  # the same for validation and the test, if not that one
+    shuffle_window: Count | None = setting()  # how many of a stream's samples are shuffled together
+    val_collate_fn: str | dict[str, Any] | None = setting()  # another for validation and the test
 
 
 @dataclass
 class Grouped(Section):
+    """Every built-in optimizer can give groups of layers their own settings."""
+
     groups: dict[str, Any] | None = setting()  # by name: the layers to `match`, and their own settings
 
 
@@ -164,10 +174,10 @@ class Adam(Grouped):
 @dataclass
 class Muon(Grouped):
     lr: NonNegative = setting()  # the learning rate
-    momentum: Fraction = setting()  # Nesterov's
-    weight_decay: NonNegative = setting()  # decoupled
-    orthogonalize: bool = setting()  # the updates to matrices and filters
-    iterations: Count = setting()  # of Newton-Schulz
+    momentum: Fraction = setting()  # the decay of Nesterov's momentum
+    weight_decay: NonNegative = setting()  # applied to the weights, not the gradient
+    orthogonalize: bool = setting()  # orthogonalize the updates to matrices and filters
+    iterations: Count = setting()  # the number of Newton-Schulz iterations
     renormalize: bool = setting()  # give those weights rows of length 1, on average, before each update
 
 
@@ -178,6 +188,8 @@ class Constant(Section):
 
 @dataclass
 class Cosine(Constant):
+    """These settings serve `scheduler=cosine` and `scheduler=linear`."""
+
     min_factor: Fraction = setting()  # the last learning rate, as a part of optimizer.lr
 
 

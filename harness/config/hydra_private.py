@@ -1,8 +1,8 @@
-"""The one place that uses Hydra's private classes. tests/config/test_hydra_private.py fails when they change.
+"""Only this module uses Hydra's private classes. tests/config/test_hydra_private.py fails when they change.
 
 `@hydra.main` owns the command line, exits by itself, and cannot start from a saved run. Its public `compose` has no
-sweeps. So this builds the object behind both, with a loader that can do three more things: take a run's settings as
-the base, drop an experiment's options for a group that was swapped, and read files as editors save them.
+sweeps. So this builds the object behind both, with a loader that can do more: take a run's settings as the base,
+drop an experiment's options for a group that was swapped, read files as editors save them, and take secrets out.
 """
 
 import codecs
@@ -31,15 +31,19 @@ BaseFor = Callable[[Mapping[str, Any]], Settings | None]  # from what was typed,
 
 
 def create(config_dir: str | None, base_for: BaseFor) -> Hydra:
+    """Return a Hydra instance that looks in `config_dir` first, and then among the built-in config files."""
     search_path = create_config_search_path(str(CONF))
     if config_dir is not None:
         search_path.prepend("command-line", f"file://{config_dir}", SearchPathQuery(provider="main"))
     loader = _Loader(search_path)
-    loader.repository, loader.base_for = _Repository(search_path), base_for
+    loader.repository = _Repository(search_path)
+    loader.base_for = base_for
     return Hydra("harness", loader)
 
 
 class _Repository(ConfigRepository):
+    """This repository checks the user's config files against the size limits, and keeps them for the record."""
+
     def load_config(self, config_path: str) -> Any:
         name = config_path.removesuffix(".yaml") + ".yaml"
         paths = (Path(source.path, name) for source in self.sources if source.scheme() == "file")
@@ -57,22 +61,26 @@ class _Repository(ConfigRepository):
 
 
 class _Loader(ConfigLoaderImpl):
+    """This loader applies overrides to a saved run's settings, and gives a swapped group its own defaults."""
+
     base_for: BaseFor
 
     def load_configuration(self, config_name: Any, overrides: list[str], *args: Any, **kwargs: Any) -> Any:
-        chosen = {one.key_or_group: one for one in OverridesParser.create().parse_overrides(overrides)}
-        self._swapped = {group for group in GROUPS if group in chosen}
-        self._base = self.base_for({key: one.value() for key, one in chosen.items() if not one.is_sweep_override()})
-        if "experiment" in chosen and self._base:
+        parsed = OverridesParser.create().parse_overrides(overrides)
+        typed = {override.key_or_group: override for override in parsed}
+        fixed = {key: override.value() for key, override in typed.items() if not override.is_sweep_override()}
+        self._swapped = {group for group in GROUPS if group in typed}
+        self._base = self.base_for(fixed)
+        if "experiment" in typed and self._base:
             # A whole recipe was asked for: only where the run comes from and goes to is kept.
             self._base = {key: self._base[key] for key in ("fork", "fork_step", "init_from", "init_skip", "run")}
         if self._swapped:
             # Naming the option that is there already is no swap.
-            others = [str(one.input_line) for key, one in chosen.items() if key not in self._swapped]
+            others = [str(override.input_line) for key, override in typed.items() if key not in self._swapped]
             defaults = self.compute_defaults_list(config_name, others, RunMode.MULTIRUN)
-            there = dict(defaults.overrides.known_choices)
-            there.update({g: node.get("_kind_", "custom") for g, node in self._saved_groups().items()})
-            self._swapped = {g for g in self._swapped if chosen[g].value() != there.get(g)}
+            current = dict(defaults.overrides.known_choices)
+            current.update({group: node.get("_kind_", "custom") for group, node in self._saved_groups().items()})
+            self._swapped = {group for group in self._swapped if typed[group].value() != current.get(group)}
         composed = super().load_configuration(config_name, overrides, *args, **kwargs)
         secret_settings.out_of_composed(composed)
         return composed
@@ -101,5 +109,7 @@ class _Loader(ConfigLoaderImpl):
 
 
 def _portable(group: str, node: Any) -> dict[str, Any]:
-    """The keys of a group that hold for any of its options."""
-    return {key: node[key] for key in ("batch_size", "root", "workers") if group == "data" and key in node}
+    """Return the settings of a group that are kept when its option is swapped for another."""
+    if group != "data":
+        return {}
+    return {key: node[key] for key in ("batch_size", "root", "workers") if key in node}

@@ -1,4 +1,4 @@
-"""The type, range, class and meaning of every setting but those in groups.py. The defaults are in conf/.
+"""These dataclasses give the type, range, class and meaning of each general setting. The defaults are in conf/.
 
 pydantic checks these dataclasses, but is not imported here: `status` and `--help` need them, and must start quickly.
 """
@@ -13,11 +13,12 @@ OPERATIONS = "operations"  # everything that moves no bit
 
 
 def setting(kind: str = RECIPE, **options: Any) -> Any:
+    """Declare a setting. Its class, `kind`, decides whether it may change on a resume."""
     return field(metadata={"class": kind}, **options)
 
 
 class Range:
-    """A number's limits, by pydantic's names: ge, gt, le and lt."""
+    """This annotation limits a number, by pydantic's names `ge`, `gt`, `le` and `lt`, and refuses booleans."""
 
     def __init__(self, **limits: float) -> None:
         self.limits = limits
@@ -46,6 +47,8 @@ Interval = Literal["step", "epoch"]
 
 @dataclass
 class Section:
+    """Every section of the config refuses unknown keys and numbers that are not finite."""
+
     __pydantic_config__: ClassVar[Any] = {"extra": "forbid", "allow_inf_nan": False, "coerce_numbers_to_str": True}
 
 
@@ -55,7 +58,7 @@ class RunConfig(Section):
     dir: str | None = setting(OPERATIONS)  # use exactly this folder instead
     sweep: dict[str, Any] | None = setting(OPERATIONS)  # the values that a sweep gave this job
     mirror: str | None = setting(OPERATIONS)  # the URL of a copy that outlives the machine
-    data_version: Literal[1, 2] = setting(OPERATIONS)  # of the rules for splitting and ordering data
+    data_version: Literal[1, 2] = setting(OPERATIONS)  # which rules apply to splitting and ordering data
 
 
 @dataclass
@@ -65,13 +68,13 @@ class TrainerConfig(Section):
     stop_at: Whole | None = setting(OPERATIONS)  # pause at this step
     max_time: Positive | str | None = setting(OPERATIONS)  # pause before this much has passed
     freeze: list[str] = setting()  # the layers that are not trained
-    train_only: list[str] = setting()  # the only ones that are
+    train_only: list[str] = setting()  # if given, the only layers that are trained
     clip_norm: Positive | None = setting()  # the largest gradient norm
     ema: PositiveFraction | None = setting()  # the decay of a moving average of the weights
     eval_modules: Literal["keep", "train"] = setting()  # what becomes of modules that arrive in eval mode
     virtual_ranks: Count | None = setting()  # compute what this many ranks would, on any number of real ones
     micro_batches: Count = setting(NUMERICS)  # split each batch to save memory
-    threads: Annotated[int, Range(ge=1, lt=4096)] | None = setting(NUMERICS)  # for PyTorch on the CPU
+    threads: Annotated[int, Range(ge=1, lt=4096)] | None = setting(NUMERICS)  # PyTorch's CPU threads
     channels_last: bool = setting(NUMERICS)  # the memory format, for models with 2-D convolutions
     compile: bool = setting(NUMERICS)  # use torch.compile
     deterministic: bool = setting(NUMERICS)  # use only kernels that repeat their bits
@@ -80,7 +83,7 @@ class TrainerConfig(Section):
 @dataclass
 class CheckpointConfig(Section):
     every_steps: Count | None = setting(OPERATIONS)  # save at multiples of this step
-    every_seconds: Positive | None = setting(OPERATIONS)  # and when this long has passed
+    every_seconds: Positive | None = setting(OPERATIONS)  # also save when this many seconds have passed
     keep_last: Count = setting(OPERATIONS)  # how many of the newest are kept
     keep_every: Count | None = setting(OPERATIONS)  # also keep those at multiples of this step
     keep_best: Whole = setting(OPERATIONS)  # also keep this many of the best, by eval.monitor
@@ -90,7 +93,7 @@ class CheckpointConfig(Section):
 
 @dataclass
 class EvalConfig(Section):
-    every_steps: Count | None = setting(OPERATIONS)  # instead of after each epoch
+    every_steps: Count | None = setting(OPERATIONS)  # evaluate this often; null is after each epoch
     monitor: str | None = setting(OPERATIONS)  # the metric that picks the best checkpoint
     mode: Mode | None = setting(OPERATIONS)  # where that metric is best
     test: bool = setting(OPERATIONS)  # evaluate on the test split too
@@ -102,14 +105,14 @@ class EvalConfig(Section):
 class LogConfig(Section):
     progress: bool = setting(OPERATIONS)  # show progress in the terminal
     tensorboard: bool = setting(OPERATIONS)  # write event files
-    mlflow: str | None = setting(OPERATIONS, default=None)  # a tracking URI
-    wandb: str | None = setting(OPERATIONS, default=None)  # a project
+    mlflow: str | None = setting(OPERATIONS, default=None)  # an MLflow tracking URI
+    wandb: str | None = setting(OPERATIONS, default=None)  # a Weights & Biases project
 
 
 @dataclass
 class RecoveryConfig(Section):
     enabled: bool = setting(OPERATIONS)  # train in a supervised process, which can be restarted
-    max_restarts: Whole = setting(OPERATIONS)  # in a row, without a new checkpoint
+    max_restarts: Whole = setting(OPERATIONS)  # restarts in a row without a new checkpoint
     hang_seconds: Positive | None = setting(OPERATIONS)  # restart after this long without progress
     max_micro_batches: Count | None = setting(OPERATIONS)  # out of memory: double micro_batches up to this
     fallback_device: str | None = setting(OPERATIONS)  # where to go on when the device keeps failing
@@ -117,10 +120,12 @@ class RecoveryConfig(Section):
 
 @dataclass
 class Config(Section):
-    name: str = setting(OPERATIONS)  # of the folder that holds this experiment's runs
-    seed: Whole = setting()  # of the initial weights, the data order and all other randomness
+    """This is the whole config of the trainer, after it has been composed and checked."""
+
+    name: str = setting(OPERATIONS)  # names the folder that holds this experiment's runs
+    seed: Whole = setting()  # seeds the initial weights, the data order and all other randomness
     device: str = setting(NUMERICS)  # auto, or a torch device
-    precision: Literal["fp32", "bf16", "fp16", "auto"] = setting(NUMERICS)  # of the forward pass
+    precision: Literal["fp32", "bf16", "fp16", "auto"] = setting(NUMERICS)  # the forward pass's type
     ipex: bool = setting(NUMERICS)  # apply Intel's ipex.optimize
     strategy: Literal["single", "ddp", "fsdp"] = setting(NUMERICS)  # how ranks share the work
     code: Literal["current", "recorded"] = setting(NUMERICS)  # which source a resume runs

@@ -1,4 +1,4 @@
-"""Settings as plain dicts: their classes, their differences, and how to spell them as overrides."""
+"""These functions work on settings as plain dicts: they fill in defaults, compare them, and spell them as overrides."""
 
 import dataclasses
 import functools
@@ -18,7 +18,7 @@ Settings = dict[str, Any]
 DATA_ROOT = "${data.root}"
 ABSENT = "(not set)"
 
-_BEST_AT = {  # whole words
+_BEST_AT = {  # the words in a metric's name that tell where it is best
     "min": r"(log|val|ce)?loss(es)?|err(ors?)?|(cross)?entropy|perplexity|distances?|r?mse|mae|mape|nll|ppl|[wc]er|fid"
     r"|bp[cbd]|l[12]|b?ce|kl",
     "max": r"acc(uracy)?\d*|precision|recall|rewards?|top ?\d+|f1|auc|auroc|m?iou|dice|bleu|psnr|ssim|r2",
@@ -43,6 +43,8 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 
 @dataclass(frozen=True)
 class Difference:
+    """A difference is one dotted key with its old and new value. Either may be `ABSENT`."""
+
     key: str
     old: Any
     new: Any
@@ -52,24 +54,29 @@ class Difference:
 
 
 def kind_of(group: Mapping[str, Any]) -> str:
+    """Return which option a group holds, such as `adam`. One that names the user's code is `custom`."""
     return group.get("_kind_", "custom")
 
 
 def options_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a group's settings without the key that names its option."""
     return {key: value for key, value in group.items() if key != "_kind_"}
 
 
 def settings_of(config: schema.Config) -> Settings:
-    """The config as a run remembers it."""
+    """Return a config as config.yaml keeps it: without credentials, or what applies only to this one command."""
     settings = dataclasses.asdict(config)
-    settings["resume"], settings["trainer"]["stop_at"], settings["run"]["dir"] = False, None, None
-    settings["trainer"]["max_time"], settings["code"] = None, "current"
-    if isinstance(url := settings["data"].get("url"), str):
+    settings.update(resume=False, code="current")
+    settings["trainer"].update(stop_at=None, max_time=None)
+    settings["run"]["dir"] = None
+    url = settings["data"].get("url")
+    if isinstance(url, str):
         settings["data"]["url"] = secrets.masked(urls.without_credentials(url), "data.url")
     return settings
 
 
 def is_own_loop(settings: Settings) -> bool:
+    """Return whether saved settings are those of a script's own loop, and not the trainer's."""
     return "recipe" in settings
 
 
@@ -82,6 +89,7 @@ def fault_in_shape(settings: Settings) -> str | None:
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return nested settings as one dict with dotted keys. Lists and empty dicts stay whole."""
     flat = {}
     for key, value in settings.items():
         if isinstance(value, dict) and value:
@@ -93,14 +101,15 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 @functools.cache
 def _classes() -> dict[str, str]:
+    """Return the class of each dotted key that the schema lists."""
     sections: list[tuple[str, Any]] = [("", schema.Config)]
-    sections += [(f"{one.name}.", one.type) for one in dataclasses.fields(schema.Config)]
+    sections += [(f"{field.name}.", field.type) for field in dataclasses.fields(schema.Config)]
     sections += [(f"{group}.", kind) for group, kinds in GROUPS.items() for kind in kinds.values()]
     return {
-        prefix + one.name: one.metadata["class"]
+        prefix + field.name: field.metadata["class"]
         for prefix, section in sections
         if dataclasses.is_dataclass(section)
-        for one in dataclasses.fields(section)
+        for field in dataclasses.fields(section)
     }
 
 
@@ -111,18 +120,19 @@ def is_built_in(key: str) -> bool:
 
 @functools.lru_cache(4096)
 def class_of(key: str) -> str:
-    """A key that the schema does not list is an argument of the user's code, and so part of the recipe."""
+    """Return a key's class, such as `RECIPE`. A key that is not listed goes to the user's code, so it is recipe."""
     return _classes().get(".".join(key.split(".")[:2]), schema.RECIPE)
 
 
 def _defaults(name: str) -> Settings:
+    """Return a fresh copy of the settings in one of the built-in config files."""
     return json.loads(_defaults_as_json(name))  # a copy, five times as fast as deepcopy's
 
 
 @functools.cache
 def _defaults_as_json(name: str) -> str:
     return json.dumps(
-        {key: one for key, one in yaml_files.read(CONF / name).items() if key not in ("defaults", "hydra")}
+        {key: value for key, value in yaml_files.read(CONF / name).items() if key not in ("defaults", "hydra")}
     )
 
 
@@ -130,23 +140,25 @@ def with_defaults(settings: Settings) -> Settings:
     """Fill in the keys that a user's file, or a run from an earlier release, leaves out."""
     if is_own_loop(settings):
         return settings
-    filled = {**(defaults := _defaults("config.yaml")), **settings}
+    defaults = _defaults("config.yaml")
+    filled = {**defaults, **settings}
     for key, default in defaults.items():
         if isinstance(default, dict) and isinstance(filled[key], dict):
             filled[key] = {**default, **filled[key]}
     for group, kinds in GROUPS.items():
-        if isinstance(given := filled.get(group), dict) and (kind := str(kind_of(given))) in kinds:
-            filled[group] = {**_defaults(f"{group}/{kind}.yaml"), **given}
+        given = filled.get(group)
+        if isinstance(given, dict) and str(kind_of(given)) in kinds:
+            filled[group] = {**_defaults(f"{group}/{kind_of(given)}.yaml"), **given}
     return filled
 
 
 def differences(old: Settings, new: Settings, *classes: str) -> list[Difference]:
-    """The settings of these classes, or of any, that differ. A swapped group counts as one."""
+    """Return the differences in settings of these classes, or of any if none is given. A swapped group is one."""
     old, new = dict(with_defaults(old)), dict(with_defaults(new))
     for group in GROUPS:
-        pair = old.get(group), new.get(group)
-        if isinstance(pair[0], dict) and isinstance(pair[1], dict) and kind_of(pair[0]) != kind_of(pair[1]):
-            old[group], new[group] = kind_of(pair[0]), kind_of(pair[1])
+        before, after = old.get(group), new.get(group)
+        if isinstance(before, dict) and isinstance(after, dict) and kind_of(before) != kind_of(after):
+            old[group], new[group] = kind_of(before), kind_of(after)
     return [
         difference
         for difference in compare_flat(flatten(old), flatten(new))
@@ -172,14 +184,14 @@ def compare_flat(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[Differe
 
 
 def show(value: Any) -> str:
-    """A value as it would be typed in an override."""
+    """Return a value as it would be typed in an override."""
     if isinstance(value, str):
         return value
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=str)
 
 
 def override(key: str, value: Any) -> str:
-    """`key=value`, quoted if Hydra's grammar would read the value as anything but what it is."""
+    """Return `key=value`, with quotes if Hydra's grammar would otherwise read another value."""
     text = show(value)
     if isinstance(value, str) and (
         not re.fullmatch(r"[A-Za-z_./][A-Za-z0-9_./:+-]*", text)
@@ -190,7 +202,7 @@ def override(key: str, value: Any) -> str:
 
 
 def seconds_in(duration: float | str) -> float | None:
-    """A number of seconds, or text such as 1h30m."""
+    """Return the seconds in a number or a text such as 1h30m, or None if it is zero or cannot be read."""
     match = re.fullmatch(
         r"(?:([\d.]+)d)?(?:([\d.]+)h)?(?:([\d.]+)m)?(?:(^[\d.]+$|[\d.]+(?=s))s?)?", str(duration).replace(" ", "")
     )
@@ -202,12 +214,12 @@ def seconds_in(duration: float | str) -> float | None:
 
 
 def known_mode(monitor: str) -> str | None:
-    """Whether a metric is best at its min or its max, if its name tells."""
-    words = re.sub(
-        r"[^A-Za-z0-9]|(?<=[A-Za-z0-9])(?=[A-Z][a-z]{2})|(?<=[a-z]{2})(?=[A-Z])", " ", monitor.rpartition("/")[2]
-    ).lower()
+    """Return "min" or "max" if a metric's name tells where it is best, and otherwise None."""
+    word_boundary = r"[^A-Za-z0-9]|(?<=[A-Za-z0-9])(?=[A-Z][a-z]{2})|(?<=[a-z]{2})(?=[A-Z])"  # snake_case or CamelCase
+    words = re.sub(word_boundary, " ", monitor.rpartition("/")[2]).lower()
     return next((mode for mode, names in _BEST_AT.items() if re.search(rf"\b({names})\b", words)), None)
 
 
 def wants_highest(monitor: str, mode: str | None) -> bool:
+    """Return whether a higher value of a metric is better. Without a mode or a telling name, it is."""
     return (mode or known_mode(monitor)) != "min"

@@ -1,4 +1,4 @@
-"""From composed settings to a checked, typed `Config`."""
+"""This module resolves composed settings, checks them, and returns a typed `Config` or a clear error."""
 
 import dataclasses
 import difflib
@@ -17,8 +17,14 @@ from harness.config.settings import DATA_ROOT, Settings, flatten, kind_of, optio
 from harness.runtime import urls
 from harness.runtime.errors import InputError
 
-_WORDS = {"integer": "a whole number", "number": "a number", "boolean": "true or false", "string": "text"}
-_WORDS |= {"object": "a mapping", "null": "null"}
+_TYPE_NAMES = {
+    "integer": "a whole number",
+    "number": "a number",
+    "boolean": "true or false",
+    "string": "text",
+    "object": "a mapping",
+    "null": "null",
+}
 _LIMITS = {"minimum": "from", "exclusiveMinimum": "above", "maximum": "up to", "exclusiveMaximum": "and below"}
 
 
@@ -47,17 +53,21 @@ def resolve(composed: DictConfig) -> Settings:
 
 
 def _limit_expansion(settings: Any) -> None:
-    """Interpolations that name others twice over double at each level. OmegaConf would follow them all."""
+    """Refuse interpolations that expand too far. Those that name another twice double at each level."""
     costs: dict[tuple[str, ...], int] = {}
 
     def cost(path: tuple[str, ...]) -> int:
+        """Return how many values OmegaConf would visit to resolve the value at `path`."""
         if path not in costs:
-            costs[path], node = 1, settings  # a loop is OmegaConf's to report
+            costs[path] = 1  # for now, so that a loop ends here; OmegaConf reports it
+            node = settings
             for key in path:
                 node = _children(node).get(key)
             named = [(*path, key) for key in _children(node)]
-            for dots, name in re.findall(r"\$\{\s*(\.*)([\w.\[\]-]+)\s*\}", node) if isinstance(node, str) else ():
-                named.append((*(path[: -len(dots)] if dots else ()), *re.findall(r"[\w-]+", name)))
+            if isinstance(node, str):
+                for dots, name in re.findall(r"\$\{\s*(\.*)([\w.\[\]-]+)\s*\}", node):
+                    start = path[: -len(dots)] if dots else ()  # leading dots make a name relative
+                    named.append((*start, *re.findall(r"[\w-]+", name)))
             costs[path] = 1 + sum(map(cost, named))
         return costs[path]
 
@@ -72,17 +82,22 @@ def _limit_expansion(settings: Any) -> None:
 
 
 def _children(node: Any) -> dict[str, Any]:
-    pairs = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
-    return {str(key): value for key, value in pairs}
+    """Return the items of a dict or a list, by key or index as text. A scalar has none."""
+    if isinstance(node, dict):
+        return {str(key): value for key, value in node.items()}
+    if isinstance(node, list):
+        return {str(index): value for index, value in enumerate(node)}
+    return {}
 
 
 def interpolated(composed: DictConfig) -> set[str]:
-    """The keys whose values may be others in the next job."""
+    """Return the keys whose values are interpolated, and so may differ the next time that the command runs."""
     raw: Any = OmegaConf.to_container(composed)
     return {key for key, value in flatten(raw).items() if "${" in str(value).replace(DATA_ROOT, "")}
 
 
 def replace_text(value: Any, old: str, new: str) -> Any:
+    """Return a copy of nested data with `old` replaced by `new` in every string value."""
     if isinstance(value, dict):
         return {key: replace_text(item, old, new) for key, item in value.items()}
     if isinstance(value, list):
@@ -91,6 +106,7 @@ def replace_text(value: Any, old: str, new: str) -> Any:
 
 
 def validate(settings: Settings) -> Config:
+    """Check resolved settings and return them as a `Config`, or raise `InputError` for the first that is wrong."""
     settings = with_defaults(settings)
     for key, value in flatten(settings).items():
         if value == "???":
@@ -98,7 +114,8 @@ def validate(settings: Settings) -> Config:
     config: Config = section(schema.Config, settings, "")
     for group, kinds in GROUPS.items():
         given = getattr(config, group)
-        if (kind := str(kind_of(given))) not in kinds:
+        kind = str(kind_of(given))
+        if kind not in kinds:
             raise InputError(f"There is no {group} of the kind {kind}. Choose from: {', '.join(kinds)}.")
         given.update(vars(section(kinds[kind], options_of(given), f"{group}.")))
     _check_together(config)
@@ -119,19 +136,22 @@ def section(kind: Any, given: dict[str, Any], prefix: str) -> Any:
 
 @functools.cache
 def _adapter(kind: Any) -> Any:
+    """Return pydantic's validator for a type. Building one is slow, so it is cached."""
     from pydantic import TypeAdapter
 
     return TypeAdapter(kind)
 
 
 def _types(kind: Any) -> dict[str, Any]:
-    return {one.name: one.type for one in dataclasses.fields(kind)}
+    return {field.name: field.type for field in dataclasses.fields(kind)}
 
 
 def _explain(kind: Any, given: dict[str, Any], prefix: str, location: tuple[Any, ...]) -> str:
-    """pydantic names the one rule that a value broke. This says all that the setting allows."""
-    name, types = location[0], _types(kind)
-    key, value = f"{prefix}{name}", given.get(name)
+    """Return the message for a value that pydantic refused. It says all that the setting allows, not just one rule."""
+    types = _types(kind)
+    name = location[0]
+    key = f"{prefix}{name}"
+    value = given.get(name)
     if name not in types:
         return unknown_key(key, (prefix + known for known in types))
     if not dataclasses.is_dataclass(types[name]):
@@ -144,7 +164,7 @@ def _explain(kind: Any, given: dict[str, Any], prefix: str, location: tuple[Any,
 
 
 def _wanted(rules: dict[str, Any]) -> str:
-    """A JSON schema, in words."""
+    """Put a JSON schema into words, such as "a whole number from 1"."""
     if "anyOf" in rules:
         return ", or ".join(map(_wanted, rules["anyOf"]))
     if "const" in rules:
@@ -154,13 +174,15 @@ def _wanted(rules: dict[str, Any]) -> str:
     if "items" in rules:
         return f"a list in which each is {_wanted(rules['items'])}"
     limits = [f"{word} {rules[limit]}" for limit, word in _LIMITS.items() if limit in rules]
-    return " ".join([_WORDS[rules["type"]], *limits])
+    return " ".join([_TYPE_NAMES[rules["type"]], *limits])
 
 
 def unknown_key(key: str, known: Iterable[str]) -> str:
+    """Return the message for a key that is no setting, with the nearest of the `known` keys."""
     if key == "experiment":
         return "The experiment's file must begin with the line: # @package _global_"
-    if (group := key.partition(".")[0]) in GROUPS and key.endswith(("._target_", "data.train")):
+    group = key.partition(".")[0]
+    if group in GROUPS and key.endswith(("._target_", "data.train")):
         return f"{key} is for your own code. Add {group}=custom, or in a file: - override /{group}: custom"
     known = [name for name in known if not name.endswith("_kind_")]
     near = difflib.get_close_matches(key, known, 1, 0.75)
@@ -173,6 +195,7 @@ def unknown_key(key: str, known: Iterable[str]) -> str:
 
 
 def _check_together(config: Config) -> None:
+    """Refuse settings that contradict each other, or that are wrong in a way that their types cannot express."""
     if (
         not config.name.strip(". ")
         or re.search(r"[/\\\0]", config.name)
@@ -207,7 +230,8 @@ def _check_together(config: Config) -> None:
         if config.strategy == "fsdp" or config.ipex:
             cause = "FSDP in its own" if config.strategy == "fsdp" else "IPEX rearranges them"
             raise InputError(f"trainer.virtual_ranks sums gradients in one fixed order, and {cause}. Drop one of them.")
-        if (parts := virtual * config.trainer.micro_batches) > config.data["batch_size"]:
+        parts = virtual * config.trainer.micro_batches
+        if parts > config.data["batch_size"]:
             raise InputError(
                 f"A batch of {config.data['batch_size']} cannot be split into {parts}. "
                 "Lower trainer.virtual_ranks or trainer.micro_batches."
@@ -217,6 +241,7 @@ def _check_together(config: Config) -> None:
 
 
 def check_trackers(log: schema.LogConfig, prefix: str) -> None:
+    """Refuse an MLflow URI or a W&B project that cannot work, or that holds credentials."""
     if log.mlflow is not None:
         urls.require_no_credentials(f"{prefix}mlflow", log.mlflow)
         if log.mlflow.startswith("file:") or not (urls.is_url(log.mlflow) or log.mlflow == "databricks"):

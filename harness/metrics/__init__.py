@@ -1,1 +1,1 @@
-"""What a run logs: metrics.jsonl, and the views of it."""
+"""This package writes each step's row to metrics.jsonl, and to its views: epochs.csv, TensorBoard and the terminal."""

@@ -1,4 +1,4 @@
-"""Each step's row on its way to metrics.jsonl, and to the views of that file."""
+"""`MetricsLog` takes each step's row to metrics.jsonl, and on to epochs.csv, TensorBoard and the terminal."""
 
 import math
 import time
@@ -19,11 +19,13 @@ from harness.runtime import console, files
 from harness.runtime.errors import NonFinite
 
 FETCH_SECONDS = 0.5  # between reads of an accelerator's results, each of which waits for it
-VIEW_SECONDS = 0.25
+VIEW_SECONDS = 0.25  # between updates of TensorBoard and the terminal
 _PLAIN = {int, float}
 
 
 class MetricsLog:
+    """This log writes one attempt's rows. It reads values from an accelerator in batches, so that steps do not wait."""
+
     def __init__(
         self,
         path: Path,
@@ -35,17 +37,26 @@ class MetricsLog:
         clock: Callable[[], float] = time.monotonic,
         digest: int | None = None,
     ) -> None:
-        """`digest` is that of the rows before the file's last. Without one, it covers only the rows to come."""
-        self._path, self._file, self._on_row, self._clock = path, files.Appender(path), on_row, clock
-        self.epochs, self.board, self.progress = epochs, board, progress
+        """Open the curve at `path` for appending. `on_row` is called with each row once it is written.
+
+        `digest` covers the file's rows before its last one. Without it, the running digest covers only new rows.
+        """
+        self._path = path
+        self._file = files.Appender(path)
+        self._on_row = on_row
+        self._clock = clock
+        self.epochs = epochs
+        self.board = board
+        self.progress = progress
         self.last: Row = {}
         self.digest = digest or 0  # without the last row, which may yet be amended
         self._last_line = b"" if digest is None else rows.last_line(path)
         self._waiting: list[tuple[float, Row]] = []  # rows whose values may still be on the device
-        self._unviewed: list[tuple[float, Row]] = []
-        self._made = self._fetched = clock()
-        self._viewed, self._to_wall_clock = -math.inf, time.time() - self._made
-        self._speed = Speedometer(device, self._made)
+        self._unviewed: list[tuple[float, Row]] = []  # rows that TensorBoard and the terminal have yet to get
+        self._last_row_at = self._fetched = clock()
+        self._viewed = -math.inf
+        self._to_wall_clock = time.time() - self._last_row_at
+        self._speed = Speedometer(device, self._last_row_at)
         self._warned = False
 
     def add(self, row: Row, samples: int, evaluation: dict[str, float], last: bool) -> None:
@@ -62,25 +73,28 @@ class MetricsLog:
                 self._view(last)
 
     def _write(self, on_device: bool = True) -> None:
+        """Write the waiting rows to the curve. Raise `NonFinite` at the first whose loss has diverged."""
         waiting, self._waiting = self._waiting, []
         if on_device:
             _fetch([row for _, row in waiting])
             self._fetched = self._clock()
-        for made, row in waiting:
-            for key, value in () if math.isfinite(sum(row.values())) else row.items():
-                if keys.diverged(key, value, keys.main_loss(row)):
-                    raise NonFinite(f"At step {row['step']}, {key} is {value}.", row["step"])
-            self.digest, self._last_line = self.whole_digest(), rows.encode(row)
+        for added_at, row in waiting:
+            if not math.isfinite(sum(row.values())):
+                _raise_if_diverged(row)
+            self.digest = self.whole_digest()
+            self._last_line = rows.encode(row)
             self._file.write(self._last_line)
-            self.epochs.add(row, made - self._made)
-            self._made, self.last = made, row
-            self._unviewed.append((made + self._to_wall_clock, row))
+            self.epochs.add(row, added_at - self._last_row_at)
+            self._last_row_at = added_at
+            self.last = row
+            self._unviewed.append((added_at + self._to_wall_clock, row))
             self._on_row(row)
         if self._file.problem and not self._warned:
             console.warn(f"Could not write to {self._path}: {self._file.problem}. Its rows wait in memory.")
         self._warned = self._file.problem is not None
 
     def _view(self, last: bool = False) -> None:
+        """Send the newly written rows to TensorBoard and the terminal."""
         if not self._unviewed:
             return
         self._viewed = self._clock()
@@ -91,9 +105,11 @@ class MetricsLog:
             self.progress.show(unviewed[-1][1], self._speed.text(), last)
 
     def whole_digest(self) -> int:
+        """Return the digest of the rows so far, the last one included."""
         return rows.chained(self.digest, self._last_line)
 
     def end_epoch(self, epoch: int) -> None:
+        """Write the waiting rows, and then the epoch's line in epochs.csv."""
         self._write()
         self.epochs.end(epoch)
 
@@ -104,7 +120,7 @@ class MetricsLog:
         self._view()
 
     def durability(self) -> Callable[[], None]:
-        """A function, for any thread, that makes the rows so far durable or raises OSError."""
+        """Return a function, for any thread, that syncs the rows written so far or raises OSError."""
         problem = self._file.problem
 
         def sync() -> None:
@@ -115,16 +131,17 @@ class MetricsLog:
         return sync
 
     def amend(self, step: int, values: dict[str, Any]) -> None:
-        """Add to the last row."""
+        """Add values to the last row, which is that of `step`."""
         self.flush()
         numbers = {key: float(value) for key, value in values.items()}
         rows.amend(self._path, numbers)
-        self._last_line = self._last_line and rows.last_line(self._path)
+        if self._last_line:
+            self._last_line = rows.last_line(self._path)
         if self.board:
             self.board.rows([(time.time(), {"step": step, **numbers})])
 
     def abandon(self, finished: bool = False) -> None:
-        """Close, without touching any path."""
+        """Close the open files without opening any path, since the folder may no longer be this run's."""
         if self.board:
             self.board.close(finished)
         if self.progress:
@@ -132,14 +149,22 @@ class MetricsLog:
         self._file.close()
 
     def close(self, finished: bool) -> None:
+        """Complete TensorBoard's file and epochs.csv, and close everything."""
         if self.board:
             self.board.rows(self._unviewed)
         self.epochs.close()
         self.abandon(finished)
 
 
+def _raise_if_diverged(row: Row) -> None:
+    main_loss = keys.main_loss(row)
+    for key, value in row.items():
+        if keys.diverged(key, value, main_loss):
+            raise NonFinite(f"At step {row['step']}, {key} is {value}.", row["step"])
+
+
 def _fetch(waiting: list[Row]) -> None:
-    """Replace the tensors by their values, with one wait for each device."""
+    """Replace the tensors in the rows by their values, with one wait for each device."""
     by_device: dict[torch.device, list[tuple[Row, str]]] = defaultdict(list)
     for row in waiting:
         for key, value in row.items():

@@ -1,4 +1,4 @@
-"""How training is going: a bar on a terminal, and plain lines anywhere else."""
+"""This module shows how training is going, as a bar on a terminal and as plain lines anywhere else."""
 
 import contextlib
 import sys
@@ -12,10 +12,13 @@ from harness.runtime import console
 
 
 def metrics_text(evaluation: Mapping[str, float]) -> str:
+    """Return an evaluation's metrics as one line of text."""
     return "  ".join(f"{key} {value:.4g}" for key, value in evaluation.items())
 
 
 class Progress:
+    """This display shows an attempt's step, loss, speed and time left. It gives way to a script's own tqdm bar."""
+
     def __init__(self, step: int, total: int | None, own_loop: bool = False) -> None:
         self.total = total
         self._began = self._said = time.monotonic()
@@ -26,12 +29,18 @@ class Progress:
         self._own_loop = own_loop
 
     def show(self, row: Row, speed: str, last: bool = False) -> None:
-        now, step, first = time.monotonic(), row["step"], self._first is None
-        self._first = first_step, first_time = self._first or (step, now)
+        """Update the bar with the newest row, and print a line if one is due."""
+        now = time.monotonic()
+        step = row["step"]
+        first = self._first is None
+        if self._first is None:
+            self._first = step, now
+        first_step, first_time = self._first
         if self._own_loop and _has_tqdm_bar():  # two bars would draw over each other
             self.close()
         elif self._own_loop and first and sys.stdout.isatty():
             self._bar = _start_bar(step, self.total)
+
         parts = [f"epoch {row['epoch']}"]
         if key := keys.main_loss(row):
             parts.append(f"loss {row[key]:.4f}")
@@ -45,14 +54,18 @@ class Progress:
             with contextlib.suppress(OSError):  # the terminal may have gone
                 self._bar.update(self._bar.task_ids[0], completed=step, total=self.total, description="  ".join(parts))
                 self._bar.refresh()
-        evaluation, quiet = metrics_text({key: row[key] for key in filter(keys.is_evaluation, row)}), now - self._said
-        routine = not self._bar and (first or last or quiet >= min(60, max(2, (now - self._began) / 10)))
+
+        evaluation = metrics_text({key: row[key] for key in filter(keys.is_evaluation, row)})
+        quiet = now - self._said
+        interval = min(60, max(2, (now - self._began) / 10))  # lines come less often as the run goes on
+        routine = not self._bar and (first or last or quiet >= interval)
         if routine or (evaluation and quiet >= 1 and not last):
             shown = parts[:1] if self._bar else parts
             console.say("  ".join([f"step {step}/{self.total or '?'}", *shown, evaluation]).rstrip())
             self._said = now
 
     def close(self) -> None:
+        """Take the bar down, if there is one."""
         if self._bar:
             with contextlib.suppress(OSError):
                 self._bar.stop()
@@ -60,10 +73,13 @@ class Progress:
 
 
 def _has_tqdm_bar() -> bool:
-    return bool((bars := sys.modules.get("tqdm.std")) and bars.tqdm._instances)  # tqdm has no public way to ask
+    """Return whether the user's code is showing a tqdm bar."""
+    tqdm = sys.modules.get("tqdm.std")
+    return bool(tqdm and tqdm.tqdm._instances)  # tqdm has no public way to ask
 
 
 def _start_bar(step: int, total: int | None) -> Any:
+    """Draw a rich progress bar, and return it."""
     from rich import console as rich_console
     from rich import progress, table
 

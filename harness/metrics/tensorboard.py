@@ -1,4 +1,4 @@
-"""The curve as TensorBoard events: one line for a run, however many attempts wrote it."""
+"""This module writes the curve as TensorBoard events, which show as one line however many attempts wrote them."""
 
 import re
 import struct
@@ -16,6 +16,7 @@ from harness.metrics.rows import Row
 from harness.runtime import console, files
 
 _PREFIX = "events.out.tfevents."
+_NOT_A_CURVE = "work/buffer_digest"  # a hash, which only seams compare
 _LAYOUT = {
     "Training": {"Loss": r"(train|val|test)[^/]*/.*loss", "Rate": r"train/(.*/)?lr$"},
     "Scores": {"Validation and test": r"(val|test)[^/]*/(?!.*loss)"},
@@ -28,18 +29,19 @@ _LAYOUT = {
 
 
 def has_events(folder: Path) -> bool:
+    """Return whether a folder holds any event file."""
     return any(folder.glob(f"{_PREFIX}*"))
 
 
 class Board:
-    """One attempt's event file. SummaryWriter would cost more per step than all the rest of the harness."""
+    """A board writes one attempt's event file. SummaryWriter would cost more per step than the whole harness."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
-        """Whatever earlier files hold for `first_step` and after is void."""
+        """Begin a new event file, which tells TensorBoard to drop what earlier ones hold from `first_step` on."""
         folder.mkdir(exist_ok=True)
         # Files are read in the order of their names, whatever the clocks of the machines that wrote them.
         stamps = [re.match(r"\d+", path.name[len(_PREFIX) :]) for path in folder.glob(f"{_PREFIX}*")]
-        stamp = max([int(time.time()), *(int(found[0]) + 1 for found in stamps if found)])
+        stamp = max([int(time.time()), *(int(match[0]) + 1 for match in stamps if match)])
         self._file = files.Appender(folder / f"{_PREFIX}{stamp:010}.harness")
         start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
         # The Python loader takes a run's first marker for its birth, so even a fresh run writes one.
@@ -55,23 +57,25 @@ class Board:
         self._summary("custom_scalars__config__", "custom_scalars", text=layout)
 
     def rows(self, rows: Iterable[tuple[float, Row]]) -> None:
-        """Write rows, each with the time at which it was made."""
+        """Write rows as scalars. Each comes paired with the wall time at which it was made."""
         events = []
         for moment, row in rows:
             event = event_pb2.Event(wall_time=moment, step=row["step"])
             add = event.summary.value.add
             for key, value in row.items():
-                if "/" in key and value is not None:
+                if "/" in key and value is not None and key != _NOT_A_CURVE:
                     add(tag=key, simple_value=value)
             events.append(event)
         self._write(*events)
 
     def text(self, tag: str, lines: Sequence[str]) -> None:
+        """Show lines verbatim under `tag` in TensorBoard's Text tab."""
         # Indented lines are a code block, in which neither Markdown nor HTML means anything.
         block = "\n".join(f"    {line}" for line in console.plain("\n".join(lines)).split("\n"))
         self._summary(tag, "text", text=block.encode())
 
     def hparams(self, values: Mapping[str, bool | int | float | str], name: str) -> None:
+        """Show the run under `name` in TensorBoard's HParams tab, with these settings."""
         start = plugin_data_pb2.SessionStartInfo(group_name=console.plain(name), start_time_secs=time.time())
         for key, value in values.items():
             if isinstance(value, bool):
@@ -83,15 +87,18 @@ class Board:
         self._session("session_start_info", start)
 
     def close(self, succeeded: bool) -> None:
+        """Tell the HParams tab whether the run has finished, and close the file."""
         status = api_pb2.STATUS_SUCCESS if succeeded else api_pb2.STATUS_UNKNOWN
         self._session("session_end_info", plugin_data_pb2.SessionEndInfo(status=status, end_time_secs=time.time()))
         self._file.close()
 
     def _session(self, field: str, info: Any) -> None:
+        """Write the start or the end of the run for the HParams tab."""
         content = plugin_data_pb2.HParamsPluginData(**{field: info}).SerializeToString()
         self._summary(f"_hparams_/{field}", "hparams", content=content)
 
     def _summary(self, tag: str, plugin: str, text: bytes = b"", content: bytes = b"") -> None:
+        """Write one value for a TensorBoard plugin: `text` as a tensor, and `content` as its metadata."""
         value = summary_pb2.Summary.Value(tag=tag)
         value.metadata.plugin_data.plugin_name, value.metadata.plugin_data.content = plugin, content
         if text:
@@ -103,6 +110,7 @@ class Board:
         self._write(_event(summary=summary_pb2.Summary(value=[value])))
 
     def _write(self, *events: Any) -> None:
+        """Append events in TFRecord framing: the length and the data, each followed by its checksum."""
         records: list[bytes] = []
         for event in events:
             data = event.SerializeToString()
@@ -116,5 +124,6 @@ def _event(**fields: Any) -> Any:
 
 
 def _masked_crc(data: bytes) -> bytes:
+    """Return the CRC-32C of the data, rotated and offset as the TFRecord format demands."""
     crc = google_crc32c.value(data)
     return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)

@@ -1,4 +1,4 @@
-"""The user's own source and config files, as this process read them, and importing recorded ones in their place."""
+"""This module remembers the user's source and config files as they were read, and can import recorded ones instead."""
 
 import functools
 import importlib.machinery
@@ -17,11 +17,13 @@ PACKAGE = Path(__file__).parents[1]
 
 
 class Source(NamedTuple):
+    """A source is a module's file: where it was, and what it held."""
+
     path: str
     content: bytes
 
 
-CONFIGS: dict[str, bytes] = {}  # that were composed, by their path in the config folder
+CONFIGS: dict[str, bytes] = {}  # the user's config files that Hydra read, by path in their folder, without secrets
 
 _read: dict[str, tuple[Any, Source]] = {}  # by module: its spec, which a reload replaces, and its source
 _mounted: dict[str, Source] = {}
@@ -29,45 +31,52 @@ _mounted: dict[str, Source] = {}
 
 @functools.cache
 def _installed() -> tuple[str, ...]:
+    """Return the folders whose code is not the user's: Python's own, installed packages, and the harness."""
     folders = [*site.getsitepackages(), site.getusersitepackages(), str(PACKAGE)]
     folders += [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "scripts")]
     return tuple(folder + os.sep for folder in folders)
 
 
 def is_users(path: str) -> bool:
-    """Whether a file is of code that is not installed."""
+    """Return whether a path is a file of the user's own code, as opposed to installed code."""
     return not path.startswith(_installed()) and os.path.isfile(path)
 
 
 def imported() -> dict[str, Source]:
-    """The user's modules. Each file is read when it is first seen, so a later edit does not show."""
-    found = {}
+    """Return the source of each imported module of the user's. A file is read once, so a later edit does not show."""
+    sources = {}
     for name, module in list(sys.modules.items()):
-        fields = vars(module) if type(module) is types.ModuleType else {}
-        # Under a second name, as multiprocessing gives the main module, it has the source of its first.
-        known = _read.get(name) or _read.get(fields.get("__name__", ""))
-        if known and known[0] is fields.get("__spec__") and known[1].path == fields.get("__file__"):
-            found[name], _read[name] = known[1], known
-        elif isinstance(path := fields.get("__file__"), str) and is_users(path):
-            found[name] = Source(path, Path(path).read_bytes())
-            _read[name] = fields.get("__spec__"), found[name]
-    return found
+        attributes = vars(module) if type(module) is types.ModuleType else {}
+        spec = attributes.get("__spec__")
+        path = attributes.get("__file__")
+        # multiprocessing lists the main module under a second name, which must get the source of the first.
+        known = _read.get(name) or _read.get(attributes.get("__name__", ""))
+        if known and known[0] is spec and known[1].path == path:
+            _read[name] = known
+        elif isinstance(path, str) and is_users(path):
+            _read[name] = spec, Source(path, Path(path).read_bytes())
+        else:
+            continue
+        sources[name] = _read[name][1]
+    return sources
 
 
 def content_of(name: str, path: str) -> bytes | None:
-    """What a module is, or would be if it were imported now."""
-    if source := _read[name][1] if name in _read else _mounted.get(name):
+    """Return the source that a module was imported from, or that it would be imported from now."""
+    source = _read[name][1] if name in _read else _mounted.get(name)
+    if source:
         return source.content
     return Path(path).read_bytes() if os.path.isfile(path) else None
 
 
 def mount(sources: Mapping[str, Source]) -> None:
-    """From now on these modules have this source. They keep their paths, and so find the files beside them."""
+    """Make later imports of these modules run these sources. They keep their paths, so they find files beside them."""
     _mounted.update(sources)
     sys.meta_path.insert(0, _Recorded(sources))
 
 
 def execute(source: Source, module: types.ModuleType) -> None:
+    """Run a recorded source as the body of a module. Tracebacks then show the recorded lines."""
     _read[module.__name__] = module.__spec__, source
     lines = importlib.util.decode_source(source.content).splitlines(keepends=True)
     linecache.cache[source.path] = len(source.content), None, lines, source.path  # for tracebacks
@@ -75,6 +84,8 @@ def execute(source: Source, module: types.ModuleType) -> None:
 
 
 class _Recorded:
+    """This finder and loader imports modules from recorded sources, ahead of the files on disk."""
+
     def __init__(self, sources: Mapping[str, Source]) -> None:
         self._sources = sources
 
@@ -85,9 +96,10 @@ class _Recorded:
             return importlib.util.spec_from_file_location(
                 name, source.path, loader=loader, submodule_search_locations=inside
             )
-        if any(one.startswith(f"{name}.") for one in self._sources):  # a folder without __init__.py, which may be gone
-            found = importlib.machinery.PathFinder.find_spec(name, path)
-            return found or importlib.machinery.ModuleSpec(name, None, is_package=True)
+        # The name may be that of a folder without __init__.py, which may be gone from the disk.
+        if any(module.startswith(f"{name}.") for module in self._sources):
+            on_disk = importlib.machinery.PathFinder.find_spec(name, path)
+            return on_disk or importlib.machinery.ModuleSpec(name, None, is_package=True)
         return None
 
     def create_module(self, spec: Any) -> None:

@@ -1,4 +1,4 @@
-"""The user's own code, named by `_target_`."""
+"""This module imports and builds the user's own classes and functions, which a config names by `_target_`."""
 
 import inspect
 import logging
@@ -20,29 +20,34 @@ logging.getLogger("hydra.utils").addHandler(logging.NullHandler())  # or it woul
 
 
 def locate(key: str, name: str) -> Any:
+    """Import and return the object with the dotted `name`. `key` is the setting to blame if there is none."""
     if os.getcwd() not in sys.path and "" not in sys.path:  # as under `python -m`, but not the script
         sys.path.append(os.getcwd())
     try:
-        found = get_object(str(name))
+        target = get_object(str(name))
     except (ImportError, ValueError) as problem:
         cause = problem.__cause__ or problem
         absent = isinstance(cause, ModuleNotFoundError) and f"{name}.".startswith(f"{cause.name}.")
-        if cause is not problem and not absent and not _is_attribute(cause, name):
+        if cause is not problem and not absent and not _is_missing_attribute(cause, name):
             raise cause from None  # the module is there, and has a fault of its own
         raise InputError(
             f"Cannot import {key}={name}: {cause}. "
             "Give module.Name, of a module that is installed or in the working directory."
         ) from None
-    user_code.imported()  # now, since the data may take minutes to load, and the files be edited meanwhile
-    return found
+    user_code.imported()  # read the files now: they may be edited while the data loads
+    return target
 
 
-def _is_attribute(cause: BaseException, name: str) -> bool:
+def _is_missing_attribute(cause: BaseException, name: str) -> bool:
+    """Return whether an import failed only because a part of the dotted name does not exist."""
     return isinstance(cause, AttributeError) and cause.name in name.split(".")
 
 
 def build(key: str, node: Mapping[str, Any], root: str, *arguments: Any) -> Any:
-    """Hydra's `instantiate`, with plain containers. An exception of the user's own comes through as it is."""
+    """Call the `_target_` of `node` with `arguments` and the node's other keys, and return the result.
+
+    `root` takes the place of `${data.root}`. An exception from the user's code comes through unwrapped.
+    """
     _check(key, node, len(arguments))
     settings = replace_text(dict(node), DATA_ROOT, os.path.expanduser(root))
     try:
@@ -53,7 +58,10 @@ def build(key: str, node: Mapping[str, Any], root: str, *arguments: Any) -> Any:
 
 
 def function(key: str, setting: str | Mapping[str, Any] | None, root: str) -> Any:
-    """A function by its name, or by a `_target_`: a class to build, or a function with its further arguments."""
+    """Return the callable that a setting names: by a dotted name, or by a `_target_` with its arguments.
+
+    A class is built. A function whose first parameter is left open gets the other arguments bound.
+    """
     if not isinstance(setting, Mapping):
         return locate(key, setting) if setting else None
     if "_target_" not in setting:
@@ -65,9 +73,10 @@ def function(key: str, setting: str | Mapping[str, Any] | None, root: str) -> An
 
 
 def _check(key: str, node: Any, arguments: int = 0) -> None:
-    """Name the setting that is wrong, before anything is built."""
+    """Refuse a `_target_` that is missing or does not take its arguments, by its key, before anything is built."""
     if isinstance(node, Mapping) and "_target_" in node:
-        if not callable(target := locate(f"{key}._target_", node["_target_"])):
+        target = locate(f"{key}._target_", node["_target_"])
+        if not callable(target):
             raise InputError(f"{key}._target_={node['_target_']} cannot be called. Name a class or a function.")
         named = dict.fromkeys(node.keys() - {"_target_", "_convert_", "_recursive_", "_partial_", "_args_"})
         try:
@@ -81,7 +90,8 @@ def _check(key: str, node: Any, arguments: int = 0) -> None:
         except ValueError:  # a built-in without a signature
             pass
     if isinstance(node, list) or (isinstance(node, Mapping) and node.get("_recursive_", True)):
-        for name, item in enumerate(node) if isinstance(node, list) else node.items():
+        children = enumerate(node) if isinstance(node, list) else node.items()
+        for name, item in children:
             _check(f"{key}.{name}", item)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support import TINY, Command, assert_same, harness, python, refused, seams, tiny, torchrun_words, waiting_process
+from support import TINY, Command, assert_same, harness, refused, seams, tiny, waiting_process
 
 MODEL = """
 import mine
@@ -117,7 +117,7 @@ def test_torchrun_restarts_with_the_code_and_config_that_it_started_with():
         Path("go").touch()
 
     threading.Thread(target=edit_all, daemon=True).start()
-    python(*torchrun_words(2, *words, agent=["--max-restarts=1"]), FAULTS="wait@8,kill@9", FAULTY_RANK="1")
+    harness("train", *words, ranks=2, agent=["--max-restarts=1"], FAULTS="wait@8,kill@9", FAULTY_RANK="1")
     (run,) = Path("runs/tiny").iterdir()
     assert seams(run) == ["exact"]
     assert "and the whole state at step 21" in harness("reproduce", run).text
