@@ -1,4 +1,4 @@
-"""manifest.json: what a checkpoint holds, and the checksums that prove it."""
+"""Write and read manifest.json, which says what a checkpoint holds and has the checksums that prove it."""
 
 import dataclasses
 import json
@@ -17,13 +17,18 @@ from harness.runtime.errors import InputError, RunError
 FORMAT = 1
 NAME = "manifest.json"
 ALGORITHM = "xxh3_128"
-MAX_BYTES, MAX_VALUES = 64 << 20, 4_000_000
+MAX_BYTES = 64 << 20
+MAX_VALUES = 4_000_000
+
+# What lies under these keys of the state is restored, but is no part of any digest or comparison.
+UNCOMPARED = "$uncompared"  # a pickle, or attributes that a state_dict leaves out
+CLASS = "$class"  # the name and fields of a namedtuple, which earlier releases saved as a plain tuple
 
 _SEAL = re.compile(rb'"checksum": "([0-9a-f]{32})"')  # the first one is the manifest's own
 _FORMAT = re.compile(rb'\s*\{\s*"format":\s*(\d{1,9})\b')
 _BLANK = b"0" * 32
 
-LeafDigests = dict[str, str]
+LeafDigests = dict[str, str]  # for each value of a state, by its path: its JSON, or a tensor's checksum
 
 
 class Damaged(Exception):
@@ -36,6 +41,8 @@ class TooLarge(RunError):
 
 @dataclass(frozen=True)
 class Manifest:
+    """A Manifest is all of a checkpoint but its tensors' bytes: the position, the state, and checksums."""
+
     step: int
     epoch: int
     offset: int  # how many samples of that epoch are used up
@@ -48,51 +55,62 @@ class Manifest:
     on_host: list[str] = dataclasses.field(default_factory=list)  # tensors kept off the model's accelerator
     non_finite: list[str] = dataclasses.field(default_factory=list)  # buffers that were so from the start
     files: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
-    frozen: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)  # the folders that hold the rest
+    frozen: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)  # the folders of frozen tensors
+    replaced: list[str] | None = None  # the paths at which the script has replaced an object that it tracked
 
     def leaves(self) -> LeafDigests:
+        """Return a digest of each value in the saved state, by path."""
         return leaves(self.state, self.tensors)
 
     def only(self, kind: str, usual: str) -> str | None:
-        """The name of the entry of a kind. A user's own loop may not have given it the usual one."""
-        names = [name for name, one in self.kinds.items() if one == kind and (name != "ema" or usual == "ema")]
-        return usual if usual in names else names[0] if len(names) == 1 else None
+        """Return the name of the main entry of a kind: `usual`, or else the only one. The EMA counts only if asked for."""
+        names = [name for name in self.kinds if self.kinds[name] == kind and (name != "ema" or usual == "ema")]
+        if usual in names:
+            return usual
+        return names[0] if len(names) == 1 else None
 
 
 def leaves(state: Mapping[str, Any], tensors: Mapping[str, Mapping[str, Any]]) -> LeafDigests:
-    """Each logical value of a state, as text under its path. Equal states have equal leaves."""
-    found = {}
+    """Return each logical value of a state as text, by its path. Equal states have equal leaves."""
+    texts = {}
 
     def visit(node: Any, path: str) -> None:
         if isinstance(node, dict) and "$tensor" in node:
             tensor = tensors[node["$tensor"]]
-            found[path] = f"{tensor['dtype']}{tensor['shape']} {tensor['checksum']}"
+            texts[path] = f"{tensor['dtype']}{tensor['shape']} {tensor['checksum']}"
         elif isinstance(node, dict) and node:
             for key, item in node.items():
+                if key in (UNCOMPARED, CLASS):
+                    continue
                 # The order of an optimizer's parameters means nothing, since their state goes by name.
-                ordered = key == "params" and "/param_groups/" in path and isinstance(item, list)
-                visit(sorted(item, key=str) if ordered else item, f"{path}/{key}")
+                is_unordered = key == "params" and "/param_groups/" in path and isinstance(item, list)
+                visit(sorted(item, key=str) if is_unordered else item, f"{path}/{key}")
         elif isinstance(node, list) and any(isinstance(item, dict | list) for item in node):
             for index, item in enumerate(node):
                 visit(item, f"{path}/{index}")
         else:
-            found[path] = json.dumps(node)
+            texts[path] = json.dumps(node)
 
     for name, entry in state.items():
         visit(entry, name)
-    return found
+    return texts
 
 
 def differing_leaves(first: LeafDigests, second: LeafDigests) -> list[str]:
+    """Return the paths whose values differ between two states, or that only one of them has."""
     return [path for path in {**first, **second} if first.get(path) != second.get(path)]
 
 
-def digest(found: LeafDigests) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(found, sort_keys=True).encode())
+def digest(leaf_digests: LeafDigests) -> str:
+    """Return one digest for a whole state."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(leaf_digests, sort_keys=True).encode())
 
 
 def checksum(path: Path) -> dict[str, Any]:
-    hasher, size, block = xxhash.xxh3_128(), 0, memoryview(bytearray(1 << 18))
+    """Read a file, and return its entry for a manifest: its size and its checksum."""
+    hasher = xxhash.xxh3_128()
+    size = 0
+    block = memoryview(bytearray(1 << 18))
     with open(path, "rb", buffering=0) as file:
         while length := file.readinto(block):
             hasher.update(block[:length])
@@ -101,8 +119,11 @@ def checksum(path: Path) -> dict[str, Any]:
 
 
 def encode(manifest: Manifest) -> bytes:
+    """Return the content of manifest.json, with a checksum of that very content in it."""
     head = {"format": FORMAT, "algorithm": ALGORITHM, "checksum": _BLANK.decode()}
     fields = {**head, "digest": digest(manifest.leaves()), **vars(manifest), "notes": vars(manifest.notes)}
+    if manifest.replaced is None:
+        del fields["replaced"]
     lines = ",\n".join(f' "{key}": {json.dumps(value)}' for key, value in fields.items())
     content = f"{{\n{lines}\n}}\n".encode()
     if _is_too_large(content):
@@ -113,7 +134,7 @@ def encode(manifest: Manifest) -> bytes:
 
 
 def read(folder: Path) -> Manifest:
-    """The manifest of a checkpoint, if its own checksum holds. The other files are not looked at."""
+    """Return a checkpoint's manifest, or raise Damaged if its own checksum fails. Other files are not looked at."""
     try:
         content = files.read_limited(folder / NAME, MAX_BYTES).replace(b"\r\n", b"\n")
     except FileNotFoundError:
@@ -122,7 +143,8 @@ def read(folder: Path) -> Manifest:
         raise InputError(f"Cannot read {folder / NAME}: {problem.strerror}. Correct its permissions.") from None
     except (OSError, ValueError) as problem:
         raise Damaged(f"{NAME} cannot be read: {problem}") from None
-    number = int(match[1]) if (match := _FORMAT.match(content)) else FORMAT
+    match = _FORMAT.match(content)
+    number = int(match[1]) if match else FORMAT
     if number > FORMAT and not _is_flipped(content, number):
         raise InputError(f"{folder} is in format {number}, and this harness reads up to {FORMAT}. Upgrade it.")
     try:
@@ -135,8 +157,9 @@ def read(folder: Path) -> Manifest:
         raise Damaged(f"{NAME} does not match its checksum")
     try:
         fields.setdefault("frozen", {})
+        fields.setdefault("replaced", None)
         fields["notes"] = Notes.of(fields["notes"])
-        return Manifest(**{one.name: fields[one.name] for one in dataclasses.fields(Manifest)})
+        return Manifest(**{field.name: fields[field.name] for field in dataclasses.fields(Manifest)})
     except (KeyError, TypeError) as problem:
         raise Damaged(f"{NAME} lacks {problem}") from None
 
@@ -146,6 +169,7 @@ def _is_too_large(content: bytes) -> bool:
 
 
 def _is_sealed(content: bytes) -> bool:
+    """Return whether a manifest matches the checksum in it, which was taken with zeros in its own place."""
     seal = _SEAL.search(content)
     if seal is None:
         return False
@@ -153,18 +177,19 @@ def _is_sealed(content: bytes) -> bool:
 
 
 def _is_flipped(content: bytes, number: int) -> bool:
-    """Whether a format number that looks newer is our own with one bit flipped."""
+    """Return whether a format number that looks newer is our own with one bit flipped."""
     original = content.replace(b'"format": %d' % number, b'"format": %d' % FORMAT, 1)
     return number < 10 and (number ^ FORMAT).bit_count() == 1 and _is_sealed(original)
 
 
 def verify(folder: Path) -> Manifest:
-    """The manifest of a checkpoint whose every byte is as it was written."""
+    """Return a checkpoint's manifest if every byte of its files is as it was written, or else raise Damaged."""
     manifest = read(folder)
     for name, expected in manifest.files.items():
         path = folder / Path(name).name
         try:
-            if (size := path.stat().st_size) != expected["bytes"]:
+            size = path.stat().st_size
+            if size != expected["bytes"]:
                 raise Damaged(f"{name} has {size:,} bytes instead of {expected['bytes']:,}, as in {NAME}")
             if checksum(path) != expected:
                 raise Damaged(f"{name} does not match its checksum in {NAME}")

@@ -1,4 +1,4 @@
-"""State that is waiting to be restored: from a checkpoint's files, or from memory."""
+"""Read the state that is to be restored, from a checkpoint's files or from values in memory."""
 
 import json
 import math
@@ -15,11 +15,13 @@ from harness.checkpoint import frozen, shards, tree
 from harness.checkpoint.manifest import Manifest
 from harness.runtime.hardware import devices
 
-EVAL_WEIGHTS = "_eval_weights"
+EVAL_WEIGHTS = "_eval_weights"  # the entry with the weights that a schedule-free optimizer evaluates with
 
 
 @dataclass(frozen=True)
 class CheckpointReader:
+    """A CheckpointReader turns the entries of a saved state back into values, reading each tensor when it is needed."""
+
     state: Mapping[str, Any]  # as `tree.split` left it
     kinds: Mapping[str, str]
     tensors: Mapping[str, Mapping[str, Any]]  # the dtype and shape of each
@@ -29,38 +31,48 @@ class CheckpointReader:
 
     @staticmethod
     def at(folder: Path, manifest: Manifest) -> "CheckpointReader":
+        """Return a reader of the checkpoint in `folder`."""
         names, read_own = open_tensors([folder / Path(name).name for name in manifest.files])
-        own, read_frozen = set(names), frozen.open_all(folder.parent, manifest)
+        own = set(names)
+        read_frozen = frozen.open_all(folder.parent, manifest)
 
         def read(name: str) -> torch.Tensor:
             if name in own:
                 return read_own(name)
             outline = manifest.tensors[name]
-            dtype, content = getattr(torch, outline["dtype"]), torch.from_numpy(read_frozen(outline["checksum"]))
-            return content[: math.prod(outline["shape"]) * dtype.itemsize].view(dtype).view(outline["shape"])
+            dtype = getattr(torch, outline["dtype"])
+            padded = torch.from_numpy(read_frozen(outline["checksum"]))
+            return padded[: math.prod(outline["shape"]) * dtype.itemsize].view(dtype).view(outline["shape"])
 
         return CheckpointReader(manifest.state, manifest.kinds, manifest.tensors, read, folder, manifest)
 
     @property
     def manifest(self) -> Manifest:
+        """The manifest of the checkpoint that is being read."""
         assert self._manifest, "only a checkpoint in files has one"
         return self._manifest
 
+    @property
+    def replaced(self) -> list[str] | None:
+        """The paths at which the script had replaced the objects that it tracked, if the checkpoint says."""
+        return self._manifest.replaced if self._manifest else None
+
     @staticmethod
     def of(values: Mapping[str, Any], kinds: Mapping[str, str]) -> "CheckpointReader":
+        """Return a reader of values in memory, such as those of another program's checkpoint."""
         tensors: dict[str, torch.Tensor] = {}
         state = {name: tree.split(value, name, tensors) for name, value in values.items()}
         outlines = {name: tree.outline(tensor) for name, tensor in tensors.items()}
         return CheckpointReader(state, kinds, outlines, tensors.__getitem__)
 
     def buffers(self, name: str) -> list[str]:
-        """The keys of a module's entry that are known to have been buffers."""
+        """Return the keys of a module's entry that are known to have been buffers."""
         return self._manifest.notes.buffers.get(name, []) if self._manifest else []
 
     def value(
         self, name: str, targets: Mapping[str, torch.Tensor] | None = None, device: torch.device = devices.CPU
     ) -> Any:
-        """One entry. A tensor named in `targets` is copied into that one. The others are new, on `device`."""
+        """Return an entry's value. A tensor whose path is in `targets` is copied there; others are new on `device`."""
         filled = dict(targets or {})
         self._fill(filled)
         on_host = set(self._manifest.on_host if self._manifest else ())
@@ -69,17 +81,21 @@ class CheckpointReader:
             if key in filled:
                 return filled[key]
             tensor = self.read(key)
-            stays = key in on_host or tensor.dtype == torch.uint8  # a generator's state is bytes
-            return tensor.to(devices.CPU if stays else device, copy=True)
+            stays_on_host = key in on_host or tensor.dtype == torch.uint8  # a generator's state is bytes
+            return tensor.to(devices.CPU if stays_on_host else device, copy=True)
 
         return tree.join(self.state[name], fetch)
 
     def weights(self, name: str) -> dict[str, Any]:
-        """A module's entry, as it is for evaluation. Some optimizers train on other weights than those."""
-        return self.value(name) | (self.value(EVAL_WEIGHTS) if name == "model" and EVAL_WEIGHTS in self.state else {})
+        """Return a module's weights as they are for evaluation. Some optimizers train on other weights than those."""
+        weights = self.value(name)
+        if name == "model" and EVAL_WEIGHTS in self.state:
+            weights |= self.value(EVAL_WEIGHTS)
+        return weights
 
     @torch.no_grad()
     def _fill(self, targets: Mapping[str, torch.Tensor]) -> None:
+        """Copy saved tensors into live ones. Of a sharded tensor, each rank fills its own part."""
         sharded = {name: target for name, target in targets.items() if shards.is_sharded(target)}
         if sharded and self.folder:
             shards.load(self.folder, sharded)
@@ -91,7 +107,7 @@ class CheckpointReader:
 
 
 def open_tensors(paths: list[Path]) -> tuple[list[str], Callable[[str], torch.Tensor]]:
-    """The names in safetensors files, and a function that reads one whole, from however many shards."""
+    """Return the tensor names in safetensors files, and a function that reads a whole tensor from all its shards."""
     places: dict[str, list[tuple[Any, list[int]]]] = defaultdict(list)
     for path in paths:
         file = safetensors.safe_open(path, "pt")
@@ -106,7 +122,7 @@ def open_tensors(paths: list[Path]) -> tuple[list[str], Callable[[str], torch.Te
 
 
 def assembled(parts: Sequence[tuple[torch.Tensor, Sequence[int]]]) -> torch.Tensor:
-    """The tensor that shards make up, each given with its offsets."""
+    """Return the whole tensor that shards make up, each given with its offsets."""
     if len(parts) == 1:
         return parts[0][0]
     boxes = [[slice(at, at + size) for at, size in zip(offsets, part.shape, strict=True)] for part, offsets in parts]

@@ -1,7 +1,5 @@
-"""The live objects of a run as one named tree: capturing it, and restoring it in place."""
+"""Hold the live objects of a run under their names: capture them as one tree, and restore them in place."""
 
-import dataclasses
-import re
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -9,38 +7,25 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
-from harness.checkpoint import manifest, modules, optimizers, shards, store, tree
+from harness.checkpoint import manifest, modules, shards, store, tree
+from harness.checkpoint.live import per_rank
+from harness.checkpoint.live.kinds import OPAQUE, RESTORE_ORDER, UNSAVED, kind_of
+from harness.checkpoint.live.tracked import Tracked, attributes_entry
+from harness.checkpoint.manifest import Manifest
+from harness.checkpoint.opaque import Opaque
 from harness.checkpoint.reader import CheckpointReader
 from harness.runtime import console, torch_private
 from harness.runtime.errors import InputError
 from harness.runtime.hardware import devices
 
-# In the order of restoring: an optimizer follows its parameters, and a scheduler its optimizer.
-_KINDS: dict[str, Any] = {
-    "module": nn.Module,
-    "tensor": torch.Tensor,
-    "dict": dict,
-    "list": list,
-    "optimizer": Optimizer,
-    "scheduler": LRScheduler,
-    "scaler": torch.amp.GradScaler,
-    "generator": torch.Generator,
-    "object": object,
-}
-UNSAVED = "unsaved"  # the kind of a module's further entry, which is there only while it has something to hold
-
-# In a notebook, a module that is half trained is tracked again. What it was at first must not change with that.
-_FIRST_SEEN: "weakref.WeakKeyDictionary[nn.Module, tuple[dict[str, Any], set[str]]]" = weakref.WeakKeyDictionary()
-
-
-def _unsaved(name: str) -> str:
-    return f"_{name}_unsaved"
+# The keys of each module's state when it was first tracked. A notebook tracks a half-trained module again.
+_FIRST_KEYS: "weakref.WeakKeyDictionary[nn.Module, set[str]]" = weakref.WeakKeyDictionary()
 
 
 class Captured(NamedTuple):
+    """Captured is the state of all tracked objects at one moment, in the form that a manifest holds."""
+
     kinds: dict[str, str]
     state: dict[str, Any]  # as JSON
     tensors: dict[str, torch.Tensor]  # which are still the live ones
@@ -48,101 +33,80 @@ class Captured(NamedTuple):
 
 
 class State:
-    def __init__(
-        self, checkpoints: Path | None = None, resumed: manifest.Manifest | None = None, rank: int = 0
-    ) -> None:
-        """`resumed` is the checkpoint to go on from."""
-        self._checkpoints, self._resumed = checkpoints, resumed and _as_for(rank, resumed)
-        self.objects: dict[str, Any] = {}
-        self.kinds: dict[str, str] = {}
-        self._unsaved: dict[str, modules.Unsaved] = {}
-        self._first_keys: dict[str, set[str]] = {}
-        self._parameter_names: dict[str, list[str]] = {}
+    """A State is the set of objects that a run tracks. It captures, restores and verifies them."""
+
+    def __init__(self, checkpoints: Path | None = None, resumed: Manifest | None = None, rank: int = 0) -> None:
+        """Start with nothing tracked. `resumed` is the checkpoint to go on from, in the folder `checkpoints`."""
+        self._checkpoints = checkpoints
+        self._rank = rank
+        self._resumed = per_rank.as_seen_by(rank, resumed) if resumed else None
+        self._tracked = Tracked()
+        self.objects = self._tracked.objects
+        self.kinds = self._tracked.kinds
+        self.replaced: list[str] | None = None  # for the manifest of the last capture
+
+    # Tracking
 
     def add(self, objects: Mapping[str, Any]) -> list[str]:
-        """Take objects in, and return their names in the order in which to restore them."""
-        kinds = {name: _kind(name, value) for name, value in objects.items()}
-        names = sorted(objects, key=lambda name: list(_KINDS).index(kinds[name]))
+        """Track the objects, and return their names in the order in which to restore them."""
+        kinds = {name: OPAQUE if isinstance(value, Opaque) else kind_of(name, value) for name, value in objects.items()}
+        names = sorted(objects, key=lambda name: RESTORE_ORDER.index(kinds[name]))
         for name in names:
             if name in self.objects:
                 raise InputError(f"{name} is tracked already. Give each object a name of its own.")
-            self.objects[name], self.kinds[name] = modules.unwrapped(objects[name]), kinds[name]
-            if kinds[name] == "module":
-                if (module := self.objects[name]) not in _FIRST_SEEN:
-                    _FIRST_SEEN[module] = modules.Unsaved.first_values(module), set(self._value(name))
-                self._unsaved[name] = modules.Unsaved(module, _FIRST_SEEN[module][0])
-                self._first_keys[name] = _FIRST_SEEN[module][1]
-            if kinds[name] == "optimizer":
-                self.names_in(name)  # now, because IPEX replaces the parameters later
+            live = objects[name].thing if kinds[name] == OPAQUE else modules.unwrapped(objects[name])
+            self._tracked.add(name, live, kinds[name])
+            if kinds[name] == "module" and live not in _FIRST_KEYS:
+                _FIRST_KEYS[live] = set(self._tracked.value(name))
         return names
 
-    def restore_all(self, names: Iterable[str]) -> None:
-        if self._checkpoints and self._resumed:  # opened anew, since Windows cannot prune a file that is mapped
-            saved = CheckpointReader.at(store.path_of(self._checkpoints, self._resumed.step), self._resumed)
-            for name in names:
-                self.restore(name, saved)
-
     def untracked(self) -> list[str]:
-        """What the checkpoint holds, and nothing stands for yet."""
+        """Return the names that the resumed checkpoint holds, and that are not tracked yet."""
         kinds = self._resumed.kinds if self._resumed else {}
         return [name for name in kinds if name not in self.kinds and kinds[name] not in ("scaler", UNSAVED)]
 
-    def verify(self) -> list[str]:
-        """The paths at which the objects are not as the checkpoint has them."""
-        if lost := self.untracked():
-            raise InputError(f"The checkpoint holds {console.some(lost)} too. Track the same as before.")
-        if self._resumed:
-            return self.differences(self._resumed)
-        self.capture()  # what cannot be saved is better found now
-        return []
-
     def of_kind(self, kind: str) -> dict[str, Any]:
-        return {name: value for name, value in self.objects.items() if self.kinds[name] == kind}
+        """Return the tracked objects of one kind, such as "module", by name."""
+        return self._tracked.of_kind(kind)
 
     def named_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
-        for name, value in self.objects.items():
-            if isinstance(value, nn.Module):
-                yield from ((f"{name}.{modules.plain(key)}", one) for key, one in value.named_parameters())
-            elif isinstance(value, torch.Tensor):
-                yield name, value
+        """Yield the parameters of the tracked modules, and the tracked tensors, with names such as model.fc.weight."""
+        return self._tracked.named_parameters()
 
     def names_in(self, optimizer: str) -> list[str]:
-        parameters = optimizers.parameters(self.objects[optimizer])
-        if len(self._parameter_names.get(optimizer, ())) != len(parameters):
-            known = {id(one): name for name, one in reversed(list(self.named_parameters()))}
-            if any(id(one) not in known for one in parameters):
-                raise InputError(
-                    f"{optimizer} trains parameters that are not tracked. "
-                    "Track their module or tensor before it, or with it."
-                )
-            self._parameter_names[optimizer] = [known[id(one)] for one in parameters]
-        return self._parameter_names[optimizer]
+        """Return the names of the parameters that a tracked optimizer trains, in its own order."""
+        return self._tracked.names_in(optimizer)
 
     def device(self) -> torch.device:
-        return next((parameter.device for _, parameter in self.named_parameters()), devices.CPU)
+        """Return the device of the first tracked parameter, or the CPU if there is none."""
+        return self._tracked.device()
 
     def buffers(self) -> dict[str, list[str]]:
-        """For each module, the keys of its buffers."""
-        named = {name: one.named_buffers(remove_duplicate=False) for name, one in self.of_kind("module").items()}
-        return {name: [modules.plain(key) for key, _ in buffers] for name, buffers in named.items()}
+        """Return the keys of each module's buffers."""
+        return {
+            name: [modules.plain(key) for key, _ in module.named_buffers(remove_duplicate=False)]
+            for name, module in self.of_kind("module").items()
+        }
 
     def late_buffers(self, captured: Mapping[str, Any]) -> dict[str, list[str]]:
-        """Those that a module did not have when it was tracked."""
-        if all(captured[name].keys() <= keys for name, keys in self._first_keys.items()):
+        """Return the keys of the buffers that each module has gained since it was tracked."""
+        first_keys = {name: _FIRST_KEYS[module] for name, module in self.of_kind("module").items()}
+        if all(captured[name].keys() <= keys for name, keys in first_keys.items()):
             return {}
-        late = {
-            name: [key for key in keys if key not in self._first_keys[name]] for name, keys in self.buffers().items()
-        }
+        late = {name: [key for key in keys if key not in first_keys[name]] for name, keys in self.buffers().items()}
         return {name: keys for name, keys in late.items() if keys}
 
     def frozen(self) -> set[str]:
-        named = ((name, one.named_parameters(remove_duplicate=False)) for name, one in self.of_kind("module").items())
+        """Return the paths of the modules' parameters that need no gradient."""
         return {
-            tree.child(name, modules.plain(key)) for name, pairs in named for key, one in pairs if not one.requires_grad
+            tree.child(name, modules.plain(key))
+            for name, module in self.of_kind("module").items()
+            for key, parameter in module.named_parameters(remove_duplicate=False)
+            if not parameter.requires_grad
         }
 
     def unbounded(self) -> set[str]:
-        """The tensors that may rightly be infinite, as masks and minima are: all buffers but BatchNorm's."""
+        """Return the paths of the tensors that may rightly be infinite, as masks are: all buffers but BatchNorm's."""
         return {
             tree.child(name, modules.plain(key))
             for name, module in self.of_kind("module").items()
@@ -151,133 +115,118 @@ class State:
             for key, _ in owner.named_buffers(prefix, recurse=False, remove_duplicate=False)
         }
 
-    def _values(self, names: Iterable[str]) -> dict[str, Any]:
-        values = {name: self._value(name) for name in names}
-        return values | {_unsaved(name): changed for name, one in self._unsaved.items() if (changed := one.changed())}
+    # Saving
 
     def of_this_rank(self) -> dict[str, Any]:
-        """The state that DDP and FSDP do not keep alike on all ranks, such as running totals, as it can be sent."""
-        values = self._values(name for name, kind in self.kinds.items() if kind not in ("module", "optimizer"))
-        whole = {
-            name: one for name, one in values.items() if not any(map(shards.is_sharded, torch_private.tree_leaves(one)))
-        }
-        return torch_private.tree_map_only(torch.Tensor, lambda one: one.detach().cpu(), whole)
+        """Return the state that DDP and FSDP do not keep alike on all ranks, ready to be gathered for `capture`."""
+        self.replaced = self._tracked.note_save()
+        names = [name for name, kind in self.kinds.items() if kind not in ("module", "optimizer")]
+        return per_rank.sendable(self._tracked.compared_values(names) | self._tracked.uncompared_values())
 
     def capture(self, of_ranks: Sequence[Mapping[str, Any]] = ()) -> Captured:
-        """What another rank has differently from the first gets an entry of its own."""
-        values = self._values(self.objects)
-        sharded = bool(of_ranks) and any(shards.is_sharded(one) for _, one in self.named_parameters())
-        for rank, theirs in enumerate(of_ranks):
-            for name in {**of_ranks[0], **theirs}:
-                if not rank:  # under FSDP every rank writes, and all must write the same
-                    values[name] = theirs[name] if sharded else values[name]
-                elif digest_of(theirs.get(name, {})) != digest_of(of_ranks[0].get(name, {})):
-                    values[f"_rank{rank}_{name}"] = theirs.get(name, {})
+        """Return the state for a save, and remember which objects hold it, so that `roll_back_to` can go back to it.
+
+        `of_ranks` has each rank's `of_this_rank()`. What another rank has differently gets an entry of its own.
+        """
+        self.replaced = self._tracked.note_save()
+        values = self._tracked.compared_values(self.objects) | self._tracked.uncompared_values()
+        if of_ranks and any(shards.is_sharded(parameter) for _, parameter in self.named_parameters()):
+            values |= of_ranks[0]  # under FSDP every rank writes, and all must write the same
+        for rank, rank_values in enumerate(of_ranks[1:], 1):
+            for name in {**of_ranks[0], **rank_values}:
+                value = rank_values.get(name, {})
+                if digest_of(value) != digest_of(of_ranks[0].get(name, {})):
+                    values[per_rank.entry_of(rank, name)] = value
         tensors: dict[str, torch.Tensor] = {}
-        state = {name: tree.split(value, name, tensors) for name, value in values.items()}
-        kinds = {name: self.kinds.get(name, UNSAVED) for name in state}
-        # These are not to follow the model, when there is no live tensor to show where they belong.
-        on_host = [] if self.device() == devices.CPU else [name for name, one in tensors.items() if one.is_cpu]
-        on_host = [name for name in on_host if "/state/" not in name or kinds[name.split("/")[0]] != "optimizer"]
-        return Captured(kinds, state, tensors, on_host)
+        state = {entry: self._split(entry, value, tensors) for entry, value in values.items()}
+        kinds = {entry: self.kinds.get(entry, UNSAVED) for entry in state}
+        return Captured(kinds, state, tensors, self._on_host(tensors, kinds))
 
-    def _value(self, name: str) -> Any:
-        live, kind = self.objects[name], self.kinds[name]
-        if kind == "module":
-            return {modules.plain(key): value for key, value in live.state_dict().items()}
-        if kind == "optimizer":
-            return optimizers.capture(live, self.names_in(name))
-        if kind == "generator":
-            return live.get_state()
-        return live if kind in ("tensor", "dict", "list") else live.state_dict()
+    def _split(self, entry: str, value: Any, tensors: dict[str, torch.Tensor], pack: bool = True) -> Any:
+        """Return one entry as JSON, and put its tensors into `tensors`."""
+        name = per_rank.shared_name(entry)
+        is_torchs = self.kinds.get(name) in ("module", "optimizer")  # whose restore looks each tensor up by its path
+        try:
+            node = tree.split(value, entry, tensors, pack and not is_torchs)
+        except tree.Unstorable as problem:
+            if is_torchs or name not in self.kinds or name.startswith("_"):
+                raise
+            raise InputError(f"{problem} Or track the whole as {name}=harness.Opaque(...), which pickles it.") from None
+        is_uncompared = self.kinds.get(name) == OPAQUE or name in map(attributes_entry, self.objects)
+        return {manifest.UNCOMPARED: node} if is_uncompared else node
 
-    def leaves(self) -> manifest.LeafDigests:
-        _, state, tensors, _ = self.capture()
-        return manifest.leaves(state, {name: tree.describe(shards.whole(t)) for name, t in tensors.items()})
+    def _on_host(self, tensors: Mapping[str, torch.Tensor], kinds: Mapping[str, str]) -> list[str]:
+        """Return the paths of the tensors on the CPU beside an accelerator's model, which a restore leaves there."""
+        if self.device() == devices.CPU:
+            return []
+        return [
+            path
+            for path, tensor in tensors.items()
+            if tensor.is_cpu and not ("/state/" in path and kinds[path.split("/")[0]] == "optimizer")
+        ]
 
-    def differences(self, saved: manifest.Manifest) -> list[str]:
-        """The paths at which the live objects are not what a checkpoint holds."""
-        live, expected = self.leaves(), saved.leaves()
+    # Comparing
+
+    def leaves(self, like: Manifest | None = None) -> manifest.LeafDigests:
+        """Return a digest of each value in the live state, by path. Opaque objects and left-out attributes have none.
+
+        With `like`, an entry is packed only if it is packed there: earlier releases packed none.
+        """
+        tensors: dict[str, torch.Tensor] = {}
+        state = {}
+        for entry, value in self._tracked.compared_values(self.objects).items():
+            pack = like is None or (self.kinds.get(entry) != "module" and tree.is_packed(like.state.get(entry)))
+            state[entry] = self._split(entry, value, tensors, pack)
+        return manifest.leaves(state, {path: tree.describe(shards.whole(tensor)) for path, tensor in tensors.items()})
+
+    def verify(self) -> list[str]:
+        """Return the paths at which the objects differ from the resumed checkpoint. Refuse what cannot be saved."""
+        missing = self.untracked()
+        if missing:
+            raise InputError(f"The checkpoint holds {console.some(missing)} too. Track the same as before.")
+        if self._resumed:
+            return self.differences(self._resumed)
+        self.capture()  # what cannot be saved is better found now
+        return []
+
+    def differences(self, saved: Manifest) -> list[str]:
+        """Return the paths at which the live objects are not what a checkpoint holds."""
+        live = self.leaves(like=saved)
+        expected = saved.leaves()
         differing = []
         for path in manifest.differing_leaves(expected, live):
             name = path.partition("/")[0]
             kind = self.kinds.get(name) or saved.kinds.get(name)
             # Another PyTorch has further hyperparameters, and the scaler comes and goes with the precision.
-            added = path not in expected and (
-                kind == "scheduler" or f"{name}/param_groups/" in path or "/wrapped/" in path
-            )
-            if not added and not (kind == "scaler" and (path in live) != (path in expected)):
+            is_setting = kind == "scheduler" or f"{name}/param_groups/" in path or "/wrapped/" in path
+            is_new_setting = is_setting and path not in expected
+            is_other_precision = kind == "scaler" and (path in live) != (path in expected)
+            if not (is_new_setting or is_other_precision or kind == OPAQUE):
                 differing.append(path)
         return differing
 
+    # Restoring
+
+    def restore_all(self, names: Iterable[str]) -> None:
+        """Restore the named objects from the resumed checkpoint, if there is one."""
+        source = self._resumed
+        if self._checkpoints and source:  # opened anew each time, since Windows cannot prune a file that is mapped
+            reader = CheckpointReader.at(store.path_of(self._checkpoints, source.step), source)
+            for name in sorted(names, key=lambda name: RESTORE_ORDER.index(self.kinds[name])):
+                self.restore(name, reader)
+
+    def roll_back_to(self, saved: Manifest) -> None:
+        """Put every object back as it was at the last save, whose manifest is `saved`, and go on from that."""
+        self._resumed = per_rank.as_seen_by(self._rank, saved)
+        self.restore_all(self.objects)
+
     def restore(self, name: str, saved: CheckpointReader, exact: bool = True) -> None:
-        live, kind = self.objects[name], self.kinds[name]
-        if kind == "scaler" and not (live.is_enabled() and saved.state.get(name)):
-            return
-        if saved.kinds.get(name) != kind:
-            there = console.some(f"{one} ({what})" for one, what in saved.kinds.items())
-            raise InputError(f"The checkpoint has no {kind} named {name}. It has: {there}. Track the same.")
-        if kind == "module":
-            modules.restore(live, saved, name, exact=exact)
-            unsaved = _unsaved(name)
-            self._unsaved[name].load(saved.value(unsaved, device=self.device()) if unsaved in saved.state else {})
-        elif kind == "optimizer":
-            optimizers.restore(live, self.names_in(name), saved, name)
-        elif kind == "tensor":
-            modules.require_fit(name, {name: live}, {name: saved.tensors.get(name)}, exact=True)
-            saved.value(name, {name: live})
-        elif kind == "generator":
-            live.set_state(saved.value(name))
-        else:
-            self._load(name, modules.placed(saved.value(name, device=self.device()), self._value(name)))
-            # Building a scheduler overwrote its optimizer's rates, and loading it does not undo that.
-            for other, optimizer in self.of_kind("optimizer").items():
-                if other in saved.state and getattr(live, "optimizer", None) is optimizer:
-                    groups = saved.state[other]["param_groups"]
-                    optimizers.put_settings(live.optimizer, tree.join(groups, lambda n: saved.read(n).clone()))
-
-    def _load(self, name: str, value: Any) -> None:
-        live = self.objects[name]
-        if self.kinds[name] in ("dict", "list"):
-            _refilled(live, value)
-        else:
-            live.load_state_dict(value)
-
-
-def _refilled(live: Any, saved: Any) -> Any:
-    """The live container with the saved content, so that whoever holds it, or one inside it, sees that."""
-    if isinstance(live, dict) and isinstance(saved, dict):
-        items = {key: _refilled(live.get(key), item) for key, item in saved.items()}
-        live.clear()
-        live.update(items)
-    elif isinstance(live, list) and isinstance(saved, list):
-        live[:] = saved
-    else:
-        return saved
-    return live
-
-
-def _kind(name: str, value: Any) -> str:
-    kind = next(kind for kind, of in _KINDS.items() if isinstance(value, of))
-    if kind == "object" and not (hasattr(value, "state_dict") and hasattr(value, "load_state_dict")):
-        raise InputError(
-            f"{name} is a {type(value).__name__}, which cannot be restored in place. "
-            "Keep it in a dict and track that, or give it state_dict and load_state_dict."
-        )
-    return kind
+        """Restore one tracked object in place. Unless `exact`, a module's saved weights may be of another dtype."""
+        self._tracked.restore(name, saved, exact)
 
 
 def digest_of(value: Any) -> str:
+    """Return a digest of any value that a checkpoint can hold. Equal values have equal digests."""
     tensors: dict[str, torch.Tensor] = {}
-    state = {"": tree.split(value, "", tensors)}
-    return manifest.digest(manifest.leaves(state, {name: tree.describe(one) for name, one in tensors.items()}))
-
-
-def _as_for(rank: int, saved: manifest.Manifest) -> manifest.Manifest:
-    """The checkpoint as one rank sees it."""
-    state = {name: entry for name, entry in saved.state.items() if not re.match(r"_rank\d+_", name)}
-    mine = f"_rank{rank}_"
-    state |= {name.removeprefix(mine): entry for name, entry in saved.state.items() if name.startswith(mine)}
-    kinds = {name: saved.kinds.get(name, UNSAVED) for name in state}
-    state = {name: entry for name, entry in state.items() if entry or kinds[name] != UNSAVED}
-    return dataclasses.replace(saved, state=state, kinds={name: kinds[name] for name in state})
+    state = {"": tree.split(value, "", tensors, pack=True)}
+    return manifest.digest(manifest.leaves(state, {path: tree.describe(tensor) for path, tensor in tensors.items()}))

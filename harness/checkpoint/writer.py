@@ -1,4 +1,4 @@
-"""Writing a checkpoint. The loop waits for a copy into reused buffers, and a thread does the rest."""
+"""Write a checkpoint. The loop waits only for a copy into reused buffers, and a thread does the rest."""
 
 import dataclasses
 import time
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import safetensors
 import torch
 
-from harness.checkpoint import frozen, manifest, reader, shards, state_file, store, tree
+from harness.checkpoint import frozen, frozen_files, manifest, reader, shards, state_file, store, tree
 from harness.checkpoint.host_copy import HostCopy
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.state import State
@@ -19,19 +19,25 @@ from harness.runtime.errors import Displaced, NonFinite, RunError
 from harness.runtime.hardware import capabilities, devices
 from harness.runtime.ranks import Ranks
 
-FAILURES = (OSError, RunError, safetensors.SafetensorError)
+FAILURES = (OSError, RunError, safetensors.SafetensorError)  # what a save that fails can raise
 
 
 class Written(NamedTuple):
+    """Written is the outcome of a save that succeeded."""
+
     manifest: Manifest
     seconds: float
     busy_seconds: float  # on a core, which training may have wanted
 
 
 class Writer:
+    """A Writer writes one checkpoint at a time, in a thread of its own."""
+
     def __init__(self, folder: Path, state: State, previous: Manifest | None, ranks: Ranks | None = None) -> None:
-        """`ranks` is for state that is sharded: a group that nothing else uses."""
-        self._folder, self._state, self._previous = folder, state, previous
+        """Prepare to write into `folder`. Sharded state needs `ranks`, with a group that nothing else uses."""
+        self._folder = folder
+        self._state = state
+        self._previous = previous
         self._ranks = ranks or Ranks()
         self._sharded = ranks is not None
         self._copies: dict[str, HostCopy] = {}
@@ -45,52 +51,61 @@ class Writer:
         before_commit: Callable[[], object],
         after_commit: Callable[[], object],
     ) -> "Future[Written]":
-        """Copy the tensors now.
+        """Copy the tensors now, and return a future for the writing of the checkpoint.
 
-        The one before must be done, since they share the buffers.
+        The previous write must be done, since they share the buffers. The future raises NonFinite if a tensor of a
+        module or optimizer has diverged, unless its path is in `may_be_nan`.
         """
         self._copy(tensors)
-        sharded = {name: self._around(name, one) for name, one in tensors.items()} if self._sharded else {}
-        device = next((one.device for one in tensors.values() if not one.is_cpu), devices.CPU)
+        content = dataclasses.replace(content, replaced=self._state.replaced)
+        sharded = {name: self._copy_like(name, tensor) for name, tensor in tensors.items()} if self._sharded else {}
+        device = next((tensor.device for tensor in tensors.values() if not tensor.is_cpu), devices.CPU)
 
         def work() -> Written:
             devices.select(device)  # a new thread starts on GPU 0, and would make a context there
-            began, busy = time.perf_counter(), time.thread_time()
+            began = time.perf_counter()
+            busy_before = time.thread_time()
             for copy in self._copies.values():
                 copy.put_channels_first()
             checked = dataclasses.replace(content, non_finite=self._non_finite(content, may_be_nan))
             committed = self._previous = self._write(checked, sharded, before_commit)
             if self._ranks.leads:
                 after_commit()
-            return Written(committed, time.perf_counter() - began, time.thread_time() - busy)
+            return Written(committed, time.perf_counter() - began, time.thread_time() - busy_before)
 
         return self._thread.submit(work)
 
     def close(self) -> None:
+        """Wait for the write in progress, and free the thread and the buffers."""
         self._thread.shutdown()
         self._copies.clear()
 
     def _copy(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Copy the tensors to the host, into the previous save's buffers where those still fit."""
         self._copies = {name: self._copies[name] for name in tensors if name in self._copies}
-        busy = set()
+        copying_devices = set()
         for name, tensor in tensors.items():
-            source, copy = shards.local(tensor), self._copies.get(name)
+            source = shards.local(tensor)
+            copy = self._copies.get(name)
             pinned = capabilities.pins_memory(source.device)
             if copy is None or not copy.fits(source):
                 copy = self._copies[name] = HostCopy(source, pinned)
             copy.fill(source, pinned)
             if pinned:
-                busy.add(source.device)
-        for device in busy:
+                copying_devices.add(source.device)
+        for device in copying_devices:
             devices.synchronize(device)
 
-    def _around(self, name: str, live: torch.Tensor) -> torch.Tensor:
+    def _copy_like(self, name: str, live: torch.Tensor) -> torch.Tensor:
+        """Return the host copy of a tensor, as a sharded tensor if the live one is."""
         copy = self._copies[name].tensor
         return shards.around(copy, live) if shards.is_sharded(live) else copy
 
     def _write(
         self, content: Manifest, sharded: dict[str, torch.Tensor], before_commit: Callable[[], object]
     ) -> Manifest:
+        """Stage the files and commit them, and return the complete manifest. A failure leaves nothing behind."""
+
         def commit() -> Manifest:
             whole = _with_shards(staged, content, sharded) if self._sharded else self._with_file(staged, content)
             before_commit()
@@ -108,50 +123,63 @@ class Writer:
             raise
 
     def _with_file(self, staged: Path, content: Manifest) -> Manifest:
-        """Write the tensors, and enter them in the manifest."""
-        content = dataclasses.replace(content, tensors={name: one.describe() for name, one in self._copies.items()})
+        """Write the tensors that are not frozen into one file, and return the manifest with all tensors entered."""
+        content = dataclasses.replace(content, tensors={name: copy.describe() for name, copy in self._copies.items()})
         used = self._freeze(content)
         elsewhere = {key for record in used.values() for key in record["tensors"]}
-        own = {name: one for name, one in self._copies.items() if content.tensors[name]["checksum"] not in elsewhere}
+        own = {name: copy for name, copy in self._copies.items() if content.tensors[name]["checksum"] not in elsewhere}
         path = staged / "state.safetensors"
         return dataclasses.replace(content, frozen=used, files={path.name: state_file.write(path, own)})
 
-    def _freeze(self, content: Manifest) -> dict[str, frozen.Record]:
-        """The folders of frozen tensors that this checkpoint uses. A tensor that has changed is in none of them."""
-        sums, before = {name: one["checksum"] for name, one in content.tensors.items()}, self._previous
-        present = set(sums.values())
-        used = {name: one for name, one in before.frozen.items() if present & set(one["tensors"])} if before else {}
+    def _freeze(self, content: Manifest) -> dict[str, frozen_files.Record]:
+        """Store the tensors that have become frozen, and return the frozen folders that this checkpoint uses."""
+        checksums = {name: entry["checksum"] for name, entry in content.tensors.items()}
+        present = set(checksums.values())
+        earlier = self._previous.frozen if self._previous else {}
+        used = {name: record for name, record in earlier.items() if present & set(record["tensors"])}
         stored = {key for record in used.values() for key in record["tensors"]}
-        # An average is frozen too, and changes. The trainer's is known by its name, and any other by a second look.
         new = {
-            sums[name]: self._copies[name].content
-            for name in self._state.frozen() & sums.keys()
-            if sums[name] not in stored
-            and self._copies[name].content.size
-            and (before.tensors.get(name) == content.tensors[name] if before else not name.startswith("ema/"))
+            checksums[name]: self._copies[name].content
+            for name in self._state.frozen() & checksums.keys()
+            if checksums[name] not in stored and self._copies[name].content.size and self._is_steady(name, content)
         }
         if sum(map(len, new.values())) >= frozen.FEWEST_BYTES:
-            used.update([frozen.write(self._folder, new)])
+            folder_name, record = frozen.write(self._folder, new)
+            used[folder_name] = record
         return used
 
+    def _is_steady(self, name: str, content: Manifest) -> bool:
+        """Return whether a tensor that needs no gradient also stays the same. EMA weights change at every step.
+
+        So its checksum must be as in the previous checkpoint. At the first save, only those under `ema/` are ruled out.
+        """
+        if self._previous:
+            return self._previous.tensors.get(name) == content.tensors[name]
+        return not name.startswith("ema/")
+
     def _non_finite(self, content: Manifest, allowed: Collection[str]) -> list[str]:
-        found = [
+        """Return the paths of the weights and moments that are not finite. Raise NonFinite unless all are `allowed`."""
+        paths = [
             name
             for name, copy in self._copies.items()
             if content.kinds[name.partition("/")[0]] in ("module", "optimizer") and not copy.is_finite()
         ]
-        if found:
+        if paths:
             unbounded = self._state.unbounded()
-            found = [name for name in found if name not in unbounded or self._copies[name].tensor.isnan().any()]
-        found = list(dict.fromkeys(name for names in self._ranks.gather(found) for name in names))
-        if diverged := [name for name in found if name not in allowed]:
+            paths = [name for name in paths if name not in unbounded or self._copies[name].tensor.isnan().any()]
+        paths = list(dict.fromkeys(name for names in self._ranks.gather(paths) for name in names))
+        diverged = [name for name in paths if name not in allowed]
+        if diverged:
             raise NonFinite(f"At step {content.step}, these are not finite: {console.some(diverged, 3)}.", content.step)
-        return found
+        return paths
 
 
 def _with_shards(staged: Path, content: Manifest, names: Collection[str]) -> Manifest:
-    """Enter what the ranks wrote in the manifest: one tensor at a time, so that this rank never holds them all."""
+    """Return the manifest with what the ranks wrote entered. Only one whole tensor is in memory at a time."""
     paths = sorted(staged.glob("*.safetensors"))
-    _, read = reader.open_tensors(paths)
-    tensors = {name: tree.describe(read(name)) for name in names}
+    try:
+        _, read = reader.open_tensors(paths)
+        tensors = {name: tree.describe(read(name)) for name in names}
+    except safetensors.SafetensorError as problem:  # only a RunError reaches the ranks that wait for this one
+        raise RunError(f"A shard cannot be read back: {problem}. Check that disk.") from None
     return dataclasses.replace(content, tensors=tensors, files={path.name: manifest.checksum(path) for path in paths})
