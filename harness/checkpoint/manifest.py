@@ -10,6 +10,7 @@ from typing import Any
 
 import xxhash
 
+from harness.checkpoint import manifest_shape
 from harness.checkpoint.notes import Notes
 from harness.runtime import files
 from harness.runtime.errors import InputError, RunError
@@ -63,7 +64,7 @@ class Manifest:
         return leaves(self.state, self.tensors)
 
     def only(self, kind: str, usual: str) -> str | None:
-        """Return the name of the main entry of a kind: `usual`, or else the only one. The EMA counts only if asked for."""
+        """Return the name of the main entry of a kind: `usual`, or else the only one, not counting the EMA."""
         names = [name for name in self.kinds if self.kinds[name] == kind and (name != "ema" or usual == "ema")]
         if usual in names:
             return usual
@@ -155,6 +156,9 @@ def read(folder: Path) -> Manifest:
         raise Damaged(f"{NAME} cannot be read: {problem}") from None
     if not _is_sealed(content):
         raise Damaged(f"{NAME} does not match its checksum")
+    wrong_keys = manifest_shape.wrong_keys(fields)
+    if wrong_keys:
+        raise Damaged(f"{NAME} has values of the wrong type: {', '.join(wrong_keys)}")
     try:
         fields.setdefault("frozen", {})
         fields.setdefault("replaced", None)

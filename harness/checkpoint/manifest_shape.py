@@ -33,6 +33,7 @@ _MANIFEST = {
     "non_finite": list_of(text),
     "files": _FILES,
     "frozen": dict_of(mapping),
+    "replaced": list_of(text),
 }
 _NOTES = {
     "run": or_null(text),

@@ -139,7 +139,8 @@ def placed(saved: Any, live: Any) -> Any:
         return {key: placed(item, live.get(key)) for key, item in saved.items()}
     if isinstance(saved, list | tuple) and isinstance(live, list | tuple) and len(saved) == len(live):
         items = [placed(*pair) for pair in zip(saved, live, strict=True)]
-        return tuple.__new__(type(saved), items) if packing.is_namedtuple(saved) else type(saved)(items)  # type: ignore[arg-type, type-var]
+        cls: Any = type(saved)
+        return tuple.__new__(cls, items) if packing.is_namedtuple(saved) else cls(items)
     return saved
 
 

@@ -154,7 +154,10 @@ def _pour(part: Any, items: Any, attributes: Any) -> None:
     elif isinstance(part, _CONTAINERS):
         base: Any = next(base for base in _CONTAINERS if isinstance(part, base))
         base.clear(part)
-        (base.update if base is set else base.extend)(part, items)
+        if isinstance(part, set):
+            set.update(part, items)
+        else:
+            base.extend(part, items)
     has_own_state = items is None and _has_own_state(part)
     if has_own_state and hasattr(part, "__setstate__"):
         part.__setstate__(attributes)

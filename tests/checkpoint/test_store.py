@@ -82,6 +82,22 @@ def test_a_save_can_be_interrupted_at_each_of_its_file_operations(how, straight)
     assert {"write", "write_bytes", "fsync", "replace", "unlink", "rmdir"} <= set(interrupted)
 
 
+@pytest.mark.parametrize("rename_error", ["EMFILE", "ENOTSUP"])
+def test_a_run_is_saved_pruned_set_aside_and_resumed_without_chmod_or_a_folders_fsync_and_rename(
+    rename_error, straight
+):
+    options = ("checkpoint.keep_last=2", "checkpoint.keep_best=0")
+    mount = [("faults.plain_mount", rename_error)]
+    assert "Could not" not in tiny("run", *options, "trainer.stop_at=12", plant=mount).text
+    assert sorted(os.listdir("run/checkpoints")) == ["step-00000010", "step-00000012"]
+    DAMAGE["tensor bit"](checkpoints("run")[-1])
+    damaged = (checkpoints("run")[-1] / "state.safetensors").read_bytes()
+    assert "Resumed at step 10" in tiny("run", *options, plant=mount).text
+    assert Path("run/set-aside/step-00000012-damaged-1/state.safetensors").read_bytes() == damaged
+    assert sorted(os.listdir("run/checkpoints")) == ["step-00000020", "step-00000021"]
+    assert_same("run", straight())
+
+
 def test_without_a_folders_rename_a_kill_at_any_operation_leaves_each_checkpoint_whole_or_absent(straight):
     options = ("checkpoint.keep_last=1", "checkpoint.keep_best=0", "recovery.enabled=false")
     tiny("start", *options, "trainer.stop_at=5")

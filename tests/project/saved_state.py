@@ -10,6 +10,7 @@ from harness.checkpoint.state import State
 from harness.config.schema import CheckpointConfig
 
 FOLDER = Path("checkpoints")
+ORIGIN = {"step": 0, "epoch": 0, "offset": 0}
 
 
 def tracking(**objects):
@@ -27,7 +28,7 @@ def save(state):
     rules = CheckpointConfig(every_steps=None, every_seconds=None, keep_last=9, keep_every=None, keep_best=0)
     checkpointer = Checkpointer(FOLDER, rules, lambda evaluation: None, state=state)
     captured = state.capture()
-    content = Manifest(step, 0, 0, {}, 1, Notes(), captured.kinds, captured.state)
+    content = Manifest(step, 0, 0, ORIGIN, 1, Notes(), captured.kinds, captured.state)
     checkpointer.save(Snapshot(content, captured.tensors, 0), lambda: None)
     checkpointer.wait()
     checkpointer.close()

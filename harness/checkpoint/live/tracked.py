@@ -216,8 +216,9 @@ class Tracked:
 
     def _restore_rates(self, scheduler: Any, saved: CheckpointReader) -> None:
         """Put the saved rates back into a scheduler's optimizer: building it overwrote them, and loading it did not."""
+        driven: Any = getattr(scheduler, "optimizer", None)
         for name, optimizer in self.of_kind("optimizer").items():
-            if name in saved.state and getattr(scheduler, "optimizer", None) is optimizer:
+            if name in saved.state and optimizer is driven:
                 groups = tree.join(saved.state[name]["param_groups"], lambda path: saved.read(path).clone())
                 optimizers.put_settings(optimizer, groups)
                 self._keep_tensor_settings(name, saved)
