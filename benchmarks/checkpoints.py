@@ -13,12 +13,12 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
-from harness import Run
 from harness.config.schema import CheckpointConfig, LogConfig
 from harness.launch import process
 from harness.models.resnet import resnet50
 from harness.record.folder import RunFolder
-from harness.run.options import RunOptions
+from harness.run.core import RunCore
+from harness.run.options import Host, Numerics, RunOptions
 from harness.runtime import console, files
 from harness.runtime.hardware import capabilities, devices
 
@@ -43,12 +43,13 @@ def trained(model, inputs):
 def run_in(path, **objects):
     (folder := RunFolder(Path(path))).path.mkdir(exist_ok=True)
     rules, log = CheckpointConfig(1, None, 2, None, 0), LogConfig(False, False)
-    (run := Run.of(RunOptions(folder, {}, 0, rules, log, None, None, "", False)).__enter__()).track(**objects)
+    run = RunCore(RunOptions(folder, {"seed": 0}, Host(""), rules, log, numerics=Numerics(False))).__enter__()
+    run.track(**objects)
     return run
 
 
 def save(run):
-    run.end_step()
+    run.end_step({})
     return run.flush
 
 

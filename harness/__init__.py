@@ -7,14 +7,18 @@ from harness.runtime.errors import InputError, RunError
 from harness.runtime.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from harness.run.run import Run
+    from harness.checkpoint.opaque import Opaque
+    from harness.script.run import Run
     from harness.training.saved.inference import load
 
-__all__ = ["InputError", "Run", "RunError", "load"]
+__all__ = ["InputError", "Opaque", "Run", "RunError", "load"]
+
+
+# These need torch, which the commands that only read a run must not pay for.
+_LAZY = {"Opaque": "harness.checkpoint.opaque", "Run": "harness.script.run", "load": "harness.training.saved.inference"}
 
 
 def __getattr__(name: str) -> Any:
-    # These need torch, which the commands that only read a run must not pay for.
-    if module := {"Run": "harness.run.run", "load": "harness.training.saved.inference"}.get(name):
-        return getattr(importlib.import_module(module), name)
+    if name in _LAZY:
+        return getattr(importlib.import_module(_LAZY[name]), name)
     raise AttributeError(f"module 'harness' has no attribute {name!r}")

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
+from harness.data import transfer
 from harness.data.order import Order
-from harness.runtime import seeding, signals, torch_private
+from harness.runtime import seeding, signals
 from harness.runtime.errors import HarnessError, InputError
-from harness.runtime.hardware import capabilities, devices
+from harness.runtime.hardware import capabilities
 
 
 class SampleSource(Protocol):
@@ -41,7 +42,7 @@ class TensorSource:
         for span in spans:
             chosen = indices[span]
             batch = [tensor.index_select(0, chosen) for tensor in self.tensors]
-            yield [tensor.to(self._device) for tensor in batch] if self._device else batch
+            yield [transfer.tensor_to(tensor, self._device) for tensor in batch] if self._device else batch
 
 
 class _Seeded(Dataset):
@@ -111,7 +112,7 @@ class DatasetSource:
             self._requests.pending = requests
             with signals.deferred():
                 batches = iter(self._loader)
-        return (moved(_raising(batch), self._device) for batch in batches)
+        return (transfer.moved(_raising(batch), self._device) for batch in batches)
 
     def sample(self, index: int) -> Any:
         with _one_thread(), seeding.preserved():
@@ -121,18 +122,6 @@ class DatasetSource:
         # The generators are seeded for a training step before its batch is loaded.
         with _one_thread(), contextlib.nullcontext() if request[0] is None else seeding.preserved():
             return self._seeded[request]
-
-
-def moved(batch: Any, device: torch.device | None) -> Any:
-    if device is None or device == devices.CPU:
-        return batch
-
-    def move(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return value.to(device, non_blocking=capabilities.pins_memory(device))
-        return value.to(device) if hasattr(value, "to") else value
-
-    return torch_private.tree_map(move, batch)
 
 
 @contextlib.contextmanager
@@ -174,6 +163,12 @@ def _start_worker(number: int) -> None:
     signals.obey_only_parent()
 
 
+def require_indexed(dataset: Any) -> None:
+    """Refuse an object that cannot be read by index."""
+    if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+        raise InputError(f"A {type(dataset).__name__} is no data set. Give it __len__ and __getitem__, or __iter__.")
+
+
 def of_dataset(
     dataset: Any,
     seed: int,
@@ -182,8 +177,8 @@ def of_dataset(
     device: torch.device | None = None,
     own_generators: bool = True,
 ) -> SampleSource:
-    if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
-        raise InputError(f"A {type(dataset).__name__} is no data set. Give it __len__ and __getitem__, or __iter__.")
+    """Return the source of batches for a map-style dataset. A plain TensorDataset is sliced without a loader."""
+    require_indexed(dataset)
     if type(dataset) is TensorDataset and collate is None and not workers:
         return TensorSource(*dataset.tensors, device=device)
     return DatasetSource(dataset, seed, workers, collate, device, own_generators)

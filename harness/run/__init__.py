@@ -1,1 +1,1 @@
-"""One run's state, checkpoints, curve and stop signals, for any loop."""
+"""The core of a run, for any loop: its state, checkpoints, curve, seams and stops. Start reading at core.py."""

@@ -1,20 +1,16 @@
-"""Rank 0's record of one attempt: taking over from the one before, the seam between them, and the end."""
+"""`Attempt` is rank 0's record of one process's work on a run: its start, its rows, its seam and its end."""
 
 import contextlib
-import math
 import platform
-import shutil
 import sys
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from harness.checkpoint import frozen
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.notes import Notes
-from harness.checkpoint.policy import Crashes
 from harness.config import yaml_files
 from harness.data.order import Position
 from harness.metrics import keys, rows
@@ -22,102 +18,173 @@ from harness.metrics.epochs import Epochs
 from harness.metrics.log import MetricsLog
 from harness.metrics.progress import Progress
 from harness.metrics.rows import Row
-from harness.record import code_record, history, recipe
+from harness.record import code_record, comparison, history
 from harness.record.ending import Ending
-from harness.record.folder import RunFolder
 from harness.record.history import AttemptRecord
-from harness.run import dashboard, provenance, seam
-from harness.run.options import RunOptions
+from harness.run import overlap, provenance, takeover, tensorboard_pages
+from harness.run.options import RunOptions, rank_layout
+from harness.run.overlap import Outcome, Overlap
 from harness.runtime import console
 from harness.runtime.errors import RunError
 from harness.runtime.hardware import devices
 from harness.runtime.version import __version__
 
-RECENT_ATTEMPTS = 10  # from which the rate of crashes is taken
-
 
 class Attempt:
+    """An Attempt writes attempts.jsonl and the curve, and judges the seam with the attempt before it."""
+
     def __init__(
         self,
         options: RunOptions,
         device: torch.device,
-        at: Position,
+        start: Position,
         total: int | None,
         resumed: Manifest | None,
         faults: Sequence[str],
     ) -> None:
-        """Roll the curve back to `at`. `faults` are what is known to be wrong with the restore."""
-        self._folder, self._start, self._device = (folder := options.folder), at.step, device
-        before = _close_abandoned(folder)
-        self.number = max([one.number for one in before] + [resumed.attempt if resumed else 0]) + 1
+        """Roll the curve back to `start`, and record the start. `faults` are what is wrong with the restore."""
+        folder = options.folder
+        self._folder = folder
+        self._start = start.step
+        self._device = device
         self._unwritten: list[dict[str, Any]] = []  # events that a full disk has refused
         self._code: str | None = None
-        notes = resumed.notes if resumed else Notes()
-        self.run = notes.run or next((one.run for one in before if one.run), None) or uuid.uuid4().hex
-        self._since = notes.curve["since"] if notes.curve else at.step
-        if resumed:
-            _look_over(folder, resumed, before, self.number)
-        self.half_way, self.crashes = _half_way(before, at.step), _crashes(before[-RECENT_ATTEMPTS:])
-        numerics = {**provenance.numerics(device), **options.numerics}
-        if before and before[-1].code:
-            numerics |= code_record.source_hashes(folder, before[-1], numerics)
-        if changed := provenance.changes(before[-1].numerics, numerics) if before else []:
-            console.say(f"Numerics changed, so the bits may differ from here on: {'; '.join(changed)}")
+        self._recorded_stop = False
 
-        rows.roll_back(folder.metrics, at.step, folder.set_aside, self.number)
-        self._seam = _seam_check(folder, before, at.step, numerics, faults) if before or faults else None
+        earlier = takeover.close_abandoned(folder)
+        notes = resumed.notes if resumed else Notes()
+        self.number = max([attempt.number for attempt in earlier] + [resumed.attempt if resumed else 0]) + 1
+        self._run_id = notes.run or next((attempt.run for attempt in earlier if attempt.run), uuid.uuid4().hex)
+        self._digest_since = notes.curve["since"] if notes.curve else start.step
+        self.half_way = takeover.half_way_step(earlier, start.step)
+        self.crashes = takeover.recent_crashes(earlier)
+        if resumed:
+            takeover.name_damaged_files(folder, resumed, earlier, self.number)
+        numerics, changed = _numerics(options, device, earlier)
+
+        rows.roll_back(folder.metrics, start.step, folder.set_aside, self.number)
+        has_seam = earlier or faults
+        self._seam = takeover.seam_check(folder, earlier, start.step, resumed, numerics, faults) if has_seam else None
         self._seam_noted = False
+        self.step_to_compare = self._seam.step_of_outcome if self._seam else None
         self.log = MetricsLog(
             folder.metrics,
             device,
-            Epochs(folder.epochs, at.epoch, notes.epoch, folder.metrics),
-            dashboard.open_board(folder, options.settings, at.step) if options.log.tensorboard else None,
-            Progress(at.step, total, options.script) if options.log.progress else None,
+            Epochs(folder.epochs, start.epoch, notes.epoch, folder.metrics),
+            tensorboard_pages.open_board(folder, options.settings, start.step) if options.log.tensorboard else None,
+            Progress(start.step, total, options.host.is_users) if options.log.progress else None,
             self._on_row,
-            options.clock,
-            notes.curve["digest"] if notes.curve and at.step > self._since else None,
+            digest=notes.curve["digest"] if notes.curve and start.step > self._digest_since else None,
         )
 
-        details = {"device": str(device), "numerics": numerics, "changed": changed, "total_steps": total}
-        details.update(tensorboard=options.log.tensorboard, hardware=devices.hardware(device), harness=__version__)
-        details.update(python=platform.python_version(), run=self.run, **provenance.git(), **provenance.command())
-        details.update(ranks=options.ranks.size, code=self._record_code())
-        self.suspect = before[-1].non_finite if before and (before[-1].non_finite or 0) > at.step else None
-        details.update({"script": provenance.script()} if options.script else {})
+        details = {"numerics": numerics, "changed": changed, "total_steps": total, **self._origin(options)}
         # The verdict so far is on record from the start, since this attempt may be killed too.
-        self._append(history.event("start", self.number, at.step, **details), *self._seam_events())
-        # Only now: with a greater length and no new attempt, a finished run would pass for finished at that.
+        self._append(history.event("start", self.number, start.step, **details), *self._seam_events())
+        # config.yaml comes second: with a greater length and no new attempt, the run would pass for finished at that.
         try:
             yaml_files.write(folder.config, options.settings)
         except OSError as problem:
             console.warn(f"Could not update {folder.config}: {problem}")
         if self._seam and self._seam.settled:
-            self.conclude_seam(record=False)
+            self._conclude_seam(record=False)
+
+    def _origin(self, options: RunOptions) -> dict[str, Any]:
+        """Return the part of the start event that says where, how and with which code this attempt runs."""
+        return {
+            "device": str(self._device),
+            "tensorboard": options.log.tensorboard,
+            "hardware": devices.hardware(self._device),
+            "harness": __version__,
+            "python": platform.python_version(),
+            "run": self._run_id,
+            **provenance.git(),
+            **provenance.command(),
+            "ranks": options.ranks.size,
+            "code": self._record_code(),
+            **({"script": options.host.command} if options.host.is_users else {}),
+        }
 
     def _append(self, *events: dict[str, Any]) -> None:
         self._unwritten += events
         if self._unwritten and self._folder.is_ours() and history.append(self._folder.attempts, *self._unwritten):
             self._unwritten = []
 
+    def _note(self, kind: str, step: int, **details: Any) -> None:
+        self._append(history.event(kind, self.number, step, **details))
+
     def _record_code(self) -> str | None:
-        self._modules = len(sys.modules)
+        """Copy the user's imported source into the run's folder, and return the name of its index."""
+        self._module_count = len(sys.modules)
         try:
             self._code = code_record.write(self._folder)
         except OSError as problem:
             console.warn(f"Could not record the code in {self._folder.code}: {problem}")
         return self._code
 
-    def note(self, kind: str, step: int, **details: Any) -> None:
-        self._append(history.event(kind, self.number, step, **details))
+    # The curve
+
+    def add_row(
+        self, row: Row, samples: int, evaluation: dict[str, float], last: bool, outcome: Outcome | None
+    ) -> None:
+        """Log a step. `outcome` is given for the step that repeats the end of an overlap."""
+        if outcome and self._seam:
+            self._seam.repeated_outcome = outcome
+        self.log.add(row, samples, evaluation, last)
+
+    def _on_row(self, row: Row) -> None:
+        """Compare a row, whose values have now come off the device, with what the step gave the first time."""
+        if len(sys.modules) != self._module_count and self._folder.is_ours() and self._code != self._record_code():
+            self._note("code", row["step"], code=self._code)  # something of the user's was imported late
+        if not self._seam:
+            return
+        self._seam.compare(row)
+        if self._seam.settled:
+            self._conclude_seam()
+        elif not self._seam_noted and self._seam.seam().verdict != "broken":
+            self._seam_noted = True
+            self._append(*self._seam_events())
+
+    def expect(self, total: int) -> None:
+        """Record the run's length, which was not known at the start."""
+        self._note("plan", self._start, total_steps=total)
+        if self.log.progress:
+            self.log.progress.total = total
+
+    def end_epoch(self, epoch: int) -> None:
+        """Write the epoch's line of epochs.csv."""
+        self._folder.require_ours()
+        self.log.end_epoch(epoch)
+
+    def amend(self, step: int, values: dict[str, Any]) -> None:
+        """Add values to the last row."""
+        self._folder.require_ours()
+        self.log.amend(step, values)
+
+    def flush(self) -> None:
+        """Write every row that is still waiting."""
+        self._folder.require_ours()
+        self.log.flush()
+
+    def note_passing_fault(self, step: int) -> None:
+        """Record that the NaN which the attempt before met at this step has not come back."""
+        self._note("passing fault", step)
+        console.warn(
+            f"What was not finite at step {step} has not come back, so it is recorded as a passing fault, "
+            "and training goes on. If there are more, suspect the hardware."
+        )
+
+    # Checkpoints
 
     def bind(self, notes: Notes) -> None:
-        """Put into a checkpoint's notes what ties it to this run's history."""
+        """Put into a checkpoint's notes what ties it to this run's history and curve."""
         self._append()
-        notes.run, notes.curve = self.run, {"since": self._since, "digest": self.log.digest}
-        notes.epoch, notes.loss = dict(self.log.epochs.totals), self.log.last.get(keys.LOSS)
+        notes.run = self._run_id
+        notes.curve = {"since": self._digest_since, "digest": self.log.digest}
+        notes.epoch = dict(self.log.epochs.totals)
+        notes.loss = self.log.last.get(keys.LOSS)
 
     def before_commit(self) -> Callable[[], None]:
-        """For the writer's thread: a checkpoint is committed only after its rows, and only into its own folder."""
+        """Return what the writer's thread calls last: it makes the rows durable, and checks that the folder is ours."""
         make_rows_durable = self.log.durability()
 
         def check() -> None:
@@ -126,142 +193,84 @@ class Attempt:
 
         return check
 
-    def doubt(self, fault: str) -> None:
-        """Break the seam for something that came to light after the start."""
+    # The seam
+
+    def mark_seam_broken(self, fault: str) -> None:
+        """Break the seam for a fault that came to light after the start."""
         console.warn(f"The seam at step {self._start} is broken: {fault}.")
         self._seam = None
-        self._append(history.event("seam", self.number, self._start, seam="broken", detail=fault, repeated=0))
-
-    def expect(self, total: int) -> None:
-        """Give the run's length, if it was not known at the start."""
-        self._append(history.event("plan", self.number, self._start, total_steps=total))
-        if self.log.progress:
-            self.log.progress.total = total
+        self._note("seam", self._start, seam="broken", detail=fault, repeated=0)
 
     def _seam_events(self) -> list[dict[str, Any]]:
         if not self._seam:
             return []
-        found = self._seam.seam()
-        details = {"seam": found.verdict, "detail": found.detail, "repeated": found.repeated}
+        seam = self._seam.seam()
+        details = {"seam": seam.verdict, "detail": seam.detail, "repeated": seam.repeated}
         return [history.event("seam", self.number, self._start, **details)]
 
-    def _on_row(self, row: Row) -> None:
-        if len(sys.modules) != self._modules and self._folder.is_ours() and self._code != self._record_code():
-            self.note("code", row["step"], code=self._code)  # something of the user's was imported late
-        if not self._seam:
-            return
-        self._seam.compare(row)
-        if self._seam.settled:
-            self.conclude_seam()
-        elif not self._seam_noted and self._seam.seam().verdict != "broken":
-            self._seam_noted = True
-            self._append(*self._seam_events())
-
-    def conclude_seam(self, record: bool = True) -> None:
+    def _conclude_seam(self, record: bool = True) -> None:
+        """Give the verdict on what has been compared so far, and compare no more."""
         if not self._seam:
             return
         if record:
             self._append(*self._seam_events())
-        found, self._seam = self._seam.seam(), None
+        seam = self._seam.seam()
+        self._seam = None
         line = f"Resumed at step {self._start} on {self._device}"
-        if found.verdict == "broken":
-            console.warn(f"{line}, and the seam is broken: {found.detail}.")
+        if seam.verdict == "broken":
+            console.warn(f"{line}, and the seam is broken: {seam.detail}.")
         else:
-            console.say(f"{line}: {found.detail}")
-        dashboard.show_seams(self.log.board, self._folder)
+            console.say(f"{line}: {seam.detail}")
+        tensorboard_pages.show_attempts(self.log.board, self._folder)
 
-    def end_epoch(self, epoch: int) -> None:
-        self._folder.require_ours()
-        self.log.end_epoch(epoch)
-
-    def amend(self, step: int, values: dict[str, Any]) -> None:
-        self._folder.require_ours()
-        self.log.amend(step, values)
-
-    def flush(self) -> None:
-        self._folder.require_ours()
-        self.log.flush()
+    # The end
 
     def wind_up(self) -> None:
-        """End what is shown of the training."""
-        self.conclude_seam()
+        """Conclude the seam and take the progress bar down, since no more rows will come."""
+        self._conclude_seam()
         if self.log.progress:
             self.log.progress.close()
 
-    def end(self, ending: Ending, step: int, best: dict[str, Any] | None) -> None:
+    def record_end(self, ending: Ending, step: int, best: dict[str, Any] | None) -> None:
+        """Record how the attempt ended, with a digest of the whole curve."""
+        details: dict[str, Any] = {"state": ending.state, "cause": ending.cause, "best": best}
+        if ending.non_finite:
+            details["non_finite"] = ending.non_finite
+        details["curve"] = {"since": self._digest_since, "digest": self.log.whole_digest()}
+        self._note("end", step, **details)
+        self._recorded_stop = ending.state == "stopped"
+
+    def record_overlap(self, extra: Overlap, outcome: Outcome) -> None:
+        """Record what the steps past a clean stop gave, for the next attempt to compare with."""
+        self._note(overlap.EVENT, extra.saved.step, rows=extra.rows, batches=outcome.batches, state=outcome.state)
+
+    def close(self, ending: Ending, step: int, best: dict[str, Any] | None) -> None:
+        """Write what is left, record the end unless a stop has done that, and close the files."""
         if not self._folder.is_ours():
             self.log.abandon()
             return
         if not ending.fault:  # a lost device cannot be asked for its last losses
             with contextlib.suppress(RunError, RuntimeError):
                 self.log.flush()
-        self.conclude_seam()
-        details: dict[str, Any] = {"state": ending.state, "cause": ending.cause, "best": best}
-        details.update({"non_finite": ending.non_finite} if ending.non_finite else {})
-        details["curve"] = {"since": self._since, "digest": self.log.whole_digest()}
-        self._append(history.event("end", self.number, step, **details))
-        dashboard.show_seams(self.log.board, self._folder)
+        self._conclude_seam()
+        if not (self._recorded_stop and ending.state == "stopped"):
+            self.record_end(ending, step, best)
+        tensorboard_pages.show_attempts(self.log.board, self._folder)
         self.log.close(ending.state == "finished")
 
 
-def _look_over(folder: RunFolder, resumed: Manifest, before: Sequence[AttemptRecord], number: int) -> None:
-    """Name the files that do not go with the checkpoint. None of them stops the resume."""
-    for path in frozen.repair(folder.checkpoints, resumed):
-        console.warn(f"{path} was damaged or missing, and is made anew from the files beside it.")
-    if fault := recipe.fault_in_config(folder, resumed):
-        if folder.config.is_file():
-            folder.set_aside.mkdir(exist_ok=True)
-            shutil.copy(folder.config, folder.set_aside / f"config-attempt-{number}.yaml")
-        console.warn(
-            f"{fault}. The run goes on with its checkpoint's recipe, and the file is written anew. "
-            "To change a recipe, start a new run with fork=."
-        )
-    if resumed.notes.run and (before or folder.metrics.exists()) and resumed.notes.run not in (a.run for a in before):
-        console.warn(
-            f"{folder.attempts} lacks the attempt that saved step {resumed.step}. It is missing, or not this run's."
-        )
-
-
-def _close_abandoned(folder: RunFolder) -> list[AttemptRecord]:
-    """Record the end of an attempt that was killed along with everything that could have. Gives the history."""
-    attempts = folder.history()
-    if attempts and attempts[-1].state is None:
-        last = attempts[-1] = history.abandoned(attempts[-1], folder.metrics)
-        details = {"time": last.end_time, "state": last.state, "cause": last.cause}
-        history.append(folder.attempts, history.event("end", last.number, last.end_step or 0, **details))
-    return attempts
-
-
-def _crashes(attempts: Sequence[AttemptRecord]) -> Crashes:
-    seconds = sum(history.seconds_between(one.started, one.end_time) for one in attempts if one.end_time)
-    return Crashes(sum(one.state == "crashed" for one in attempts), max(0.0, seconds))
-
-
-def _half_way(attempts: Sequence[AttemptRecord], step: int) -> int | None:
-    """A step to save at, if an attempt from this same checkpoint died before it made another."""
-    for one in reversed(attempts):
-        if one.start_step != step or one.state != "crashed":
-            break
-        if one.end_step and one.end_step > step:
-            return step + max(1, (one.end_step - step) // 2)
-    return None
-
-
-def _seam_check(
-    folder: RunFolder,
-    attempts: Sequence[AttemptRecord],
-    step: int,
-    numerics: Mapping[str, Any],
-    faults: Sequence[str],
-) -> seam.SeamCheck:
-    """For an attempt that has rolled the curve back to `step`."""
-    before = rows.last_rows(folder.metrics, seam.WINDOW)
-    if attempts and step > attempts[0].start_step and (not before or before[-1]["step"] != step):
-        console.warn(f"{folder.metrics} lacks the row of step {step}, so the curve will have a gap.")
-    earlier = rows.rolled_back(folder.set_aside, step)
-    # An attempt in between passes its numerics on through the checkpoints that it wrote.
-    oldest = min((row.get("attempt", 0) for row in earlier.values()), default=math.inf)
-    involved = [numerics, *(one.numerics for one in attempts if one.number >= oldest)]
-    exact = all(one.get("trainer.deterministic") and not provenance.changes(one, numerics) for one in involved)
-    splits = {(one.get("ranks"), one.get("trainer.micro_batches")) for one in involved}
-    return seam.SeamCheck(before, earlier, exact, faults, regrouped=len(splits) > 1)
+def _numerics(
+    options: RunOptions, device: torch.device, earlier: Sequence[AttemptRecord]
+) -> tuple[dict[str, Any], list[str]]:
+    """Return this attempt's numerics, and how they differ from the last attempt's. Any difference is announced."""
+    numerics = {**provenance.numerics(device), **options.numerics.recorded}
+    if numerics.get("strategy") != "virtual":  # virtual ranks add up their gradients in an order of their own
+        numerics |= rank_layout(options.ranks, device)
+    if not earlier:
+        return numerics, []
+    if earlier[-1].code:
+        numerics |= code_record.source_hashes(options.folder, earlier[-1], numerics)
+    changed = comparison.numerics_changes(earlier[-1].numerics, numerics)
+    if changed:
+        console.say(f"Numerics changed, so the bits may differ from here on: {'; '.join(changed)}")
+    return numerics, changed

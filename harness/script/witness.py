@@ -5,23 +5,20 @@ import os
 import pickle
 import random
 import signal
-import sys
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
 from harness.checkpoint import modules, state, tree
-from harness.runtime import torch_private, user_code
+from harness.run.core import RunCore
+from harness.runtime import torch_private
 from harness.runtime.errors import InputError
-
-if TYPE_CHECKING:
-    from harness.run.run import Run
 
 FEWEST_STEPS = 6
 SECONDS = 20.0
@@ -33,9 +30,13 @@ class Witness:
     kills: Iterable[int] = ()  # the steps after which the process dies, once each
     limit: int | None = None  # pause after so many steps, or sooner if they are slow
     began: float | None = None
+    epoch_batches: int | None = None
 
-    def __call__(self, run: "Run", loose: Mapping[str, str] | None = None, resumed: bool = False) -> None:
-        seen = {"state": run.state.leaves(), "loose": dict(_of_script(run)) if loose is None else loose}
+    def of_script(self, run: RunCore, variables: Mapping[str, Any], resumed: bool) -> None:
+        self(run, dict(_of_script(run, variables)), resumed)
+
+    def __call__(self, run: RunCore, loose: Mapping[str, str], resumed: bool = False) -> None:
+        seen = {"state": run.state.leaves(), "loose": loose}
         path = path_of(run.options.folder.path, run.step, resumed)
         first_time = not path.exists()
         path.write_text(json.dumps(seen))
@@ -52,7 +53,7 @@ def path_of(folder: Path, step: int, resumed: bool = False) -> Path:
     return folder / f"{'resumed' if resumed else 'state'}-{step}.json"
 
 
-def kill(run: "Run") -> None:
+def kill(run: RunCore) -> None:
     """Die as from `kill -9`, once the rows are written that a resume will repeat."""
     run.flush()
     os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
@@ -66,18 +67,15 @@ def attributes(owners: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
                 yield f"{owner}.{name}", text
 
 
-def _of_script(run: "Run") -> Iterator[tuple[str, str]]:
+def _of_script(run: RunCore, variables: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """The variables of the script's own frames that are not tracked, and the attributes of the modules that are."""
     tracked = {id(one) for one in run.state.objects.values()}
     for name, module in run.state.of_kind("module").items():
         tracked.update(map(id, module.modules()))
         yield from attributes(dict(module.named_modules(prefix=name)))
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
-        if user_code.is_users(frame.f_code.co_filename):
-            for name, value in {**frame.f_globals, **frame.f_locals}.items():
-                if id(modules.unwrapped(value)) not in tracked and (text := _fingerprint(value)) is not None:
-                    yield name, text
+    for name, value in variables.items():
+        if id(modules.unwrapped(value)) not in tracked and (text := _fingerprint(value)) is not None:
+            yield name, text
 
 
 def _fingerprint(value: Any) -> str | None:

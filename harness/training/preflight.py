@@ -15,8 +15,8 @@ from harness.metrics import rows
 from harness.metrics.best import monitored
 from harness.record import recipe
 from harness.record.folder import RunFolder
-from harness.run.options import RunOptions
-from harness.run.run import Run
+from harness.run.core import RunCore
+from harness.run.options import Host, Monitor, Numerics, RunOptions
 from harness.runtime import console
 from harness.runtime.errors import InputError
 from harness.runtime.hardware import capabilities, devices, faults, ipex
@@ -84,24 +84,18 @@ def options(
     return RunOptions(
         folder,
         settings_of(config),
-        config.seed,
+        Host(how),
         config.checkpoint,
         config.log,
-        config.eval.monitor,
-        config.eval.mode,
-        how,
-        config.trainer.deterministic,
-        threads(config, device, folder.numerics(), ranks),
-        device=device,
-        stop_at=config.trainer.stop_at,
-        data_version=config.run.data_version,
-        numerics=numerics,
-        ranks=ranks,
-        heartbeat=heartbeat,
+        Monitor(config.eval.monitor, config.eval.mode),
+        Numerics(config.trainer.deterministic, threads(config, device, folder.numerics(), ranks), device, numerics),
+        ranks,
+        heartbeat,
+        config.trainer.stop_at,
     )
 
 
-def plan(config: Config, run: Run, batching: Batching, data: Splits) -> Plan:
+def plan(config: Config, run: RunCore, batching: Batching, data: Splits) -> Plan:
     made = Plan.of(config.trainer.epochs, config.trainer.max_steps, batching, run.origin)
     if data.train.length is None:
         if not config.trainer.max_steps:
@@ -111,7 +105,7 @@ def plan(config: Config, run: Run, batching: Batching, data: Splits) -> Plan:
     return made
 
 
-def _check(config: Config, run: Run, plan: Plan, data: Splits) -> None:
+def _check(config: Config, run: RunCore, plan: Plan, data: Splits) -> None:
     folder = run.options.folder
     run.notes.data = run.notes.data or data.fingerprint
     if changed := [*map(str, compare_flat(run.notes.data, data.fingerprint))] or _changed_samples(run, data):
@@ -137,7 +131,7 @@ def _check(config: Config, run: Run, plan: Plan, data: Splits) -> None:
             raise InputError(f"{setting}={key} needs validation data. Add data.val_fraction=0.1.")
 
 
-def _changed_samples(run: Run, data: Splits) -> list[str]:
+def _changed_samples(run: RunCore, data: Splits) -> list[str]:
     before, now = run.notes.samples, data.signatures()
     run.notes.samples = now
     names = [name for name in now if name in before and not all(map(signature.agree, before[name], now[name]))]
@@ -156,7 +150,7 @@ def watched_metrics(config: Config) -> dict[str, str]:
     return watched
 
 
-def _check_length(config: Config, run: Run, plan: Plan) -> None:
+def _check_length(config: Config, run: RunCore, plan: Plan) -> None:
     folder = run.options.folder
     old = with_defaults(recipe.settings_of(folder))["trainer"]
     on_record = next((one.total_steps for one in reversed(folder.history()) if one.total_steps), None)

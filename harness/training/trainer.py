@@ -1,7 +1,6 @@
 """The trainer: objects from a config, in the order that makes a restore exact, and then the loop."""
 
 import dataclasses
-import gc
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,15 +9,15 @@ import torch
 
 from harness.checkpoint.reader import EVAL_WEIGHTS
 from harness.config.schema import Config
-from harness.config.settings import kind_of, seconds_in
+from harness.config.settings import kind_of, override, seconds_in
 from harness.data.batches import BatchSource
 from harness.metrics.progress import metrics_text
 from harness.record import code_record
 from harness.record.folder import RunFolder
 from harness.remote import locate
 from harness.remote.mirrored import Wanted
-from harness.run.options import RunOptions
-from harness.run.run import Run
+from harness.run.core import RunCore
+from harness.run.stop import Stop, obey
 from harness.runtime import clock, console
 from harness.runtime.errors import NonFinite
 from harness.runtime.hardware import devices, ipex
@@ -43,67 +42,79 @@ AfterStep = Callable[["Trainer"], object]
 def train(
     config: Config, folder: RunFolder, heartbeat: Heartbeat, ranks: Ranks, after_step: AfterStep | None = None
 ) -> None:
-    """Make one attempt at the run in a folder that is locked, and after a NaN one more to look into it."""
+    """Make one attempt at the run in a folder that is locked."""
     device = preflight.device_for(config, ranks, heartbeat)
     settled = preflight.with_precision(config, device)
     devices.keep_freed_memory()
     code_record.use(_recorder(config, folder) if config.code == "recorded" else None)
-    while True:
-        try:
-            return _attempt(
-                settled, preflight.options(config, settled.precision, device, folder, heartbeat, ranks), after_step
-            )
-        except NonFinite as problem:
-            if not ranks.gather(problem.replay)[0]:
-                raise
-            console.warn(str(problem))
-        gc.collect()  # the model's memory is needed again
-
-
-def _recorder(config: Config, folder: RunFolder) -> RunFolder | None:
-    """The run whose code is meant: for a new fork, its parent."""
-    return locate.run_around(config.fork, Wanted(code=True)) if config.fork and not folder.history() else folder
-
-
-def _attempt(config: Config, options: RunOptions, after_step: AfterStep | None) -> None:
-    assert options.device
-    with Run.of(options) as run:
-        with options.heartbeat.patient():
-            trainer = Trainer(config, run, options.device)
-        options.heartbeat.note_libraries()
-        trainer.fit(after_step)
+    options = preflight.options(config, settled.precision, device, folder, heartbeat, ranks)
+    try:
+        with RunCore(options) as run:
+            with heartbeat.patient():
+                trainer = Trainer(settled, run, device)
+            heartbeat.note_libraries()
+            trainer.fit(after_step)
+    except NonFinite as error:
+        error.text += f" {_after_nan(error, folder)}"
+        raise
     console.say(f"Finished at step {run.step}.  {metrics_text(run.notes.scores)}".rstrip())
 
 
+def _recorder(config: Config, folder: RunFolder) -> RunFolder | None:
+    """Return the run whose recorded code is to be used. For a new fork, that is its parent."""
+    return locate.run_around(config.fork, Wanted(code=True)) if config.fork and not folder.history() else folder
+
+
+def _after_nan(error: NonFinite, folder: RunFolder) -> str:
+    """Return what happens next, or what the user can do, after a loss or weight that is not finite."""
+    if error.replay:
+        return "It is replayed from there."
+    fork_command = console.command("train", override("fork", str(folder)), f"fork_step={error.step - 1}")
+    return f"To branch off just before it, with a lower optimizer.lr or with trainer.clip_norm: {fork_command}"
+
+
 class Trainer:
+    """A Trainer builds a config's objects in the order that makes a restore exact, and trains them."""
+
     def fit(self, after_step: AfterStep | None = None) -> None:
+        """Train until the run is over. A stop leaves by an exception."""
         run = self.run
-        run.begin(self.plan.total)
+        obey(run.begin(self.plan.total))
         if self.eval_weights:
             self.eval_weights.train()
         for batch in self._batches_left():
             step = run.step + 1
+            last = False
             metrics = self.train_step(batch)
             self.schedules.step(step)
             if self.evaluator.is_due(step):
                 evaluation, last = self.evaluator.evaluate(step, run.best)
-                metrics, run.total = metrics | evaluation, step if last else run.total
+                metrics |= evaluation
             self.schedules.watch(step, metrics, self.evaluator.validate)
-            run.end_step(**metrics)
-            if after_step:
+            obey(run.end_step(metrics, last=last))
+            if after_step and not run.overlapping:
                 after_step(self)
 
     def _batches_left(self) -> Iterator[Any]:
-        """Until the run is as long as planned, out of patience, or out of time."""
-        run, batches, patience = self.run, iter(self.batches), self.config.eval.patience or math.inf
+        """Yield batches until the run is as long as planned, out of patience, or out of time."""
+        run = self.run
+        first_step = run.step
+        batches = iter(self.batches)
+        patience = self.config.eval.patience or math.inf
         while run.step < self.plan.total and run.best.since_best < patience:
-            if self._time_limit and self._time_limit.is_up(self.evaluator.batch_count(), run.save_seconds):
-                run.pause(cause="trainer.max_time")
+            if self._is_out_of_time():
+                obey(run.stop(Stop(cause="trainer.max_time"), with_overlap=run.step > first_step))
+                run.seed_next_step()
             yield next(batches)
         if run.step < self.plan.total:
             console.say(f"Stopping early: no new best in {console.count(run.best.since_best, 'evaluation')}.")
 
-    def __init__(self, config: Config, run: Run, device: torch.device) -> None:
+    def _is_out_of_time(self) -> bool:
+        if self._time_limit is None or self.run.overlapping:
+            return False
+        return self._time_limit.is_up(self.evaluator.batch_count(), self.run.save_seconds)
+
+    def __init__(self, config: Config, run: RunCore, device: torch.device) -> None:
         self.config, self.run, self.device = config, run, device
         self.ranks, heartbeat = run.options.ranks, run.options.heartbeat
         self._parent = parent = None if run.resumed else fork.open_parent(config, run.options.folder)
@@ -117,9 +128,9 @@ class Trainer:
 
         sharing = MicroBatching.of(config, self.ranks)
         batching, draw, order = samplers.training(config.data, self.data, config.seed, sharing)
-        run.name_samples = (lambda: samplers.names(self.data, order, run.cursor)) if order else None
         if parent:
             run.start_from(parent.position(batching))
+        run.cursor.name_samples = (lambda: samplers.names(self.data, order, run.cursor)) if order else None
         self.plan = preflight.plan(config, run, batching, self.data)
         self.batches = BatchSource(run.cursor, draw)
         objects = MetricObjects(config.eval.metrics or {}, self.data.root, device, self.ranks)

@@ -11,13 +11,14 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
-from saved_state import FOLDER, assert_continues, save, tracking
 from torch import nn
 
 from harness import InputError
 from harness.checkpoint import manifest, store, tree
 from harness.checkpoint.opaque import Opaque
 from harness.checkpoint.state import State, digest_of
+
+from saved_state import FOLDER, assert_continues, save, tracking
 
 
 class Transition(NamedTuple):

@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from saved_state import assert_continues, save, tracking
 
 from harness import InputError
 from harness.checkpoint.opaque import Opaque
 
+from saved_state import assert_continues, save, tracking
 from support import TINY, column, harness, seams
 
 

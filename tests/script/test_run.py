@@ -1,5 +1,4 @@
 import contextlib
-import dataclasses
 import math
 import os
 import random
@@ -14,6 +13,10 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from harness import InputError, Run, RunError
+from harness.config.schema import CheckpointConfig, LogConfig
+from harness.record.folder import RunFolder
+from harness.run.core import RunCore
+from harness.run.options import Host, RunOptions
 from harness.runtime.ranks import Ranks
 
 from support import (
@@ -249,10 +252,10 @@ def test_a_nan_in_a_loss_of_another_name_stops_the_run():
 
 def test_each_rank_draws_its_own_numbers_in_a_step():
     def draw(rank):
-        options = dataclasses.replace(Run(f"run{rank}").options, script=False, ranks=Ranks(rank))
-        options.folder.path.mkdir()
-        with Run.of(options) as run:
-            run.track(model=nn.Linear(1, 1)), run.begin()
+        (folder := RunFolder(Path(f"run{rank}"))).path.mkdir()
+        rules = CheckpointConfig(None, None, 1, None, 0), LogConfig(False, False)
+        with RunCore(RunOptions(folder, {"seed": 0}, Host(""), *rules, ranks=Ranks(rank))) as core:
+            core.track(model=nn.Linear(1, 1)), core.begin()
             return torch.rand(()).item()
 
     assert draw(0) != draw(1)

@@ -1,0 +1,99 @@
+"""These functions read what earlier attempts have left in a run's folder, as a new attempt takes it over."""
+
+import math
+import shutil
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from harness.checkpoint import frozen
+from harness.checkpoint.manifest import Manifest
+from harness.checkpoint.policy import Crashes
+from harness.metrics import rows
+from harness.record import comparison, history, recipe
+from harness.record.folder import RunFolder
+from harness.record.history import AttemptRecord
+from harness.run import overlap, seam
+from harness.runtime import console
+
+RECENT_ATTEMPTS = 10  # the rate of crashes is taken from this many
+
+
+def close_abandoned(folder: RunFolder) -> list[AttemptRecord]:
+    """Return the run's attempts, after recording the end of one that was killed along with its supervisor."""
+    attempts = folder.history()
+    if attempts and attempts[-1].state is None:
+        last = history.abandoned(attempts[-1], folder.metrics)
+        attempts[-1] = last
+        details = {"time": last.end_time, "state": last.state, "cause": last.cause}
+        history.append(folder.attempts, history.event("end", last.number, last.end_step or 0, **details))
+    return attempts
+
+
+def name_damaged_files(folder: RunFolder, resumed: Manifest, earlier: Sequence[AttemptRecord], number: int) -> None:
+    """Warn of each file that does not go with the checkpoint, and mend those that can be. None stops the resume."""
+    for path in frozen.repair(folder.checkpoints, resumed):
+        console.warn(f"{path} was damaged or missing, and is made anew from the files beside it.")
+    fault = recipe.fault_in_config(folder, resumed)
+    if fault:
+        if folder.config.is_file():
+            folder.set_aside.mkdir(exist_ok=True)
+            shutil.copyfile(folder.config, folder.set_aside / f"config-attempt-{number}.yaml")
+        console.warn(
+            f"{fault}. The run goes on with its checkpoint's recipe, and the file is written anew. "
+            "To change a recipe, start a new run with fork=."
+        )
+    has_logs = earlier or folder.metrics.exists()
+    if resumed.notes.run and has_logs and resumed.notes.run not in (attempt.run for attempt in earlier):
+        console.warn(
+            f"{folder.attempts} lacks the attempt that saved step {resumed.step}. It is missing, or not this run's."
+        )
+
+
+def recent_crashes(attempts: Sequence[AttemptRecord]) -> Crashes:
+    """Return how many of the latest attempts crashed, and how long they ran in all."""
+    recent = attempts[-RECENT_ATTEMPTS:]
+    seconds = sum(history.seconds_between(attempt.started, attempt.end_time) for attempt in recent if attempt.end_time)
+    return Crashes(sum(attempt.state == "crashed" for attempt in recent), max(0.0, seconds))
+
+
+def half_way_step(attempts: Sequence[AttemptRecord], start: int) -> int | None:
+    """Return a step to save at, if an attempt from this same checkpoint crashed before it made another.
+
+    It lies half way to that crash, so that the run advances even if every attempt dies after as many steps.
+    """
+    for attempt in reversed(attempts):
+        if attempt.start_step != start or attempt.state != "crashed":
+            break
+        if attempt.end_step and attempt.end_step > start:
+            return start + max(1, (attempt.end_step - start) // 2)
+    return None
+
+
+def step_of_last_nan(folder: RunFolder, after: int) -> int | None:
+    """Return the step at which the last attempt met a NaN or an infinity, if that lies beyond step `after`."""
+    attempts = folder.history()
+    step = attempts[-1].non_finite if attempts else None
+    return step if step and step > after else None
+
+
+def seam_check(
+    folder: RunFolder,
+    attempts: Sequence[AttemptRecord],
+    start: int,
+    resumed: Manifest | None,
+    numerics: Mapping[str, Any],
+    faults: Sequence[str],
+) -> seam.SeamCheck:
+    """Gather what the seam is judged by. The curve must have been rolled back to step `start` already."""
+    kept_rows = rows.last_rows(folder.metrics, seam.WINDOW)
+    if attempts and start > attempts[0].start_step and (not kept_rows or kept_rows[-1]["step"] != start):
+        console.warn(f"{folder.metrics} lacks the row of step {start}, so the curve will have a gap.")
+    rolled_back = rows.rolled_back(folder.set_aside, start)
+    extra = overlap.recorded_after(folder, resumed) if resumed else None
+    to_repeat = [*rolled_back.values(), *(extra.rows.values() if extra else ())]
+    # An attempt in between passes its numerics on through the checkpoints that it wrote.
+    oldest = min((row.get("attempt", 0) for row in to_repeat), default=math.inf)
+    involved = [attempt.numerics for attempt in attempts if attempt.number >= oldest]
+    exact = not comparison.reasons_bits_may_differ(involved, numerics)
+    splits = {(each.get("ranks"), each.get("trainer.micro_batches")) for each in (*involved, numerics)}
+    return seam.SeamCheck(kept_rows, rolled_back, exact, faults, regrouped=len(splits) > 1, overlap=extra)
