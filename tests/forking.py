@@ -129,3 +129,10 @@ class _Rank:
         if self.poll() is None:
             raise subprocess.TimeoutExpired("a rank", timeout)
         return self.poll()
+
+
+def configure_inductor(settings):
+    """Plant Inductor's settings. It reads its environment variables as it is imported, which the server has done."""
+    torch._functorch.config.enable_autograd_cache = settings.get("fx_graph_cache", True)  # it holds those graphs
+    for name, value in settings.items():
+        setattr(torch._inductor.config, name, value)
