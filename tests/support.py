@@ -28,6 +28,8 @@ DICTS = (
 )
 
 THIS_TREE = Server("warm_up")
+# The `plant` with which `run`, `drill`, `reproduce` and `check --replay` fork the scripts that they start.
+WARM_SCRIPTS = (("warm_scripts.install",),)
 
 
 class Command:

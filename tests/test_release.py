@@ -179,8 +179,10 @@ def test_a_run_that_the_release_paused_or_was_killed_in_resumes_to_the_same_end(
         release.new(reader, "old")
 
 
-@every_release
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize(
+    ("commit", "strategy"),
+    [(FIRST, "ddp"), pytest.param(FIRST, "fsdp", marks=pytest.mark.long), (SECOND, "ddp"), (SECOND, "fsdp")],
+)
 def test_two_ranks_have_the_releases_bits(strategy, release):
     command = train(*release.tiny, *OWN_MODEL, f"strategy={strategy}")
     release.old(*command, "run.dir=old", ranks=2)

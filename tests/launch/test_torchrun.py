@@ -48,7 +48,7 @@ def torchrun_in_new_interpreters(ranks, *overrides, agent=(), **options):
         ("ddp", 2, torchrun_in_new_interpreters),  # as users run it: each rank has its own hash seed, and a full exit
         ("ddp", 3, torchrun),
         ("fsdp", 2, torchrun),
-        ("fsdp", 3, torchrun),
+        pytest.param("fsdp", 3, torchrun, marks=pytest.mark.long),
     ],
 )
 def test_torchrun_brings_a_killed_rank_back_bit_for_bit(strategy, ranks, launch):
