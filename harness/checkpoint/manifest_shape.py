@@ -18,7 +18,18 @@ BEST = record(
 CURVE = record({"since": count, "digest": lambda value: shapes.integer(value) and 0 <= value < 2**64})
 
 _SCORES = dict_of(number)
-_FILES = dict_of(record({"bytes": count, "checksum": text}))
+_FILE = record({"bytes": count, "checksum": text})
+_FROZEN_FILES = record({"parity.safetensors": _FILE, **{f"stripe-{number}.safetensors": _FILE for number in range(8)}})
+_NEXT_BATCH = record({"value": record({"signature": shapes.sequence}), "tensors": mapping})
+_DESCRIPTION = record(
+    {},
+    {
+        "shape": or_null(list_of(count)),
+        "outputs": or_null(count),
+        "classes": or_null(shapes.sequence),
+        "target_scale": or_null(list_of(number)),
+    },
+)
 _MANIFEST = {
     "step": count,
     "epoch": count,
@@ -31,9 +42,9 @@ _MANIFEST = {
     "tensors": dict_of(record({"dtype": text, "shape": list_of(count), "checksum": text})),
     "on_host": list_of(text),
     "non_finite": list_of(text),
-    "files": _FILES,
-    "frozen": dict_of(mapping),
     "replaced": list_of(text),
+    "files": dict_of(_FILE),
+    "frozen": dict_of(record({"files": _FROZEN_FILES, "tensors": list_of(text)})),
 }
 _NOTES = {
     "run": or_null(text),
@@ -47,18 +58,20 @@ _NOTES = {
         record({"step": or_null(count), "loss": number, "losses": count, "seconds": number, "scores": _SCORES})
     ),
     "data": mapping,
-    "samples": mapping,
-    "next_batches": shapes.sequence,
+    "samples": dict_of(list_of(shapes.sequence)),
+    "next_batches": list_of(or_null(_NEXT_BATCH)),
     "data_version": count,
     "buffers": dict_of(list_of(text)),
     "seed": or_null(shapes.integer),
     "optimizer": mapping,
     "scheduler": mapping,
-    "description": or_null(mapping),
-    "parent": or_null(mapping),
+    "description": or_null(_DESCRIPTION),
+    "parent": or_null(record({}, {"step": count, "digest": text})),
     "left_early": or_null(count),
     "own_batches": shapes.flag,
     "epoch_begun": shapes.flag,
+    "changed_after_loop": shapes.flag,
+    "loaders": mapping,
     "constructed": dict_of(mapping),
 }
 

@@ -80,7 +80,9 @@ def _targets(node: Any, key: str = "") -> Iterator[tuple[str, dict[str, Any]]]:
 
 def out_of_composed(composed: DictConfig) -> None:
     """Move the secrets that config files or a saved run spell out into the environment, and leave references."""
-    for key, node in _targets(OmegaConf.to_container(composed)):
+    raw: Any = OmegaConf.to_container(composed)
+    # A sweep writes Hydra's own settings into multirun.yaml too.
+    for key, node in [*_targets(raw), ("hydra.job.env_set", raw["hydra"]["job"]["env_set"])]:
         hidden = secrets.moved_to_environment(node, key)
         for name in node:
             if repr(hidden[name]) != repr(node[name]):

@@ -111,6 +111,7 @@ def test_a_sweep_and_its_failures_write_no_secret_from_a_config_file_or_the_comm
     Path("conf/experiment").mkdir(parents=True)
     recipe = yaml.safe_load((PROJECT / "conf/experiment/tiny.yaml").read_text())
     recipe["model"]["token"] = SECRET
+    recipe["hydra"] = {"job": {"env_set": {"DB_PASSWORD": "hush-in-a-file"}}}
     Path("conf/experiment/own.yaml").write_text("# @package _global_\n" + yaml.safe_dump(recipe))
     text = harness(
         *("train", "-m", "--config-dir", "conf", "experiment=own", guarded, "+model.fail=false,true"),
@@ -134,3 +135,29 @@ def test_a_run_with_a_secret_written_down_is_found_and_loses_it(guarded):
     harness("train", f"resume={run}", "trainer.stop_at=4")
     text = harness("train", *typed, "resume=true", HF_TOKEN="hush-rotated", EXPECTED="hush-rotated").text
     assert "Warning" not in text and len(seams(run)) == 2 and "hush" not in (run / "config.yaml").read_text()
+
+
+SCRIPT = """
+import argparse, torch
+from harness import Run
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--api-key")
+parser.add_argument("--sos-token", type=int)
+arguments = parser.parse_args()
+assert arguments.api_key.startswith("hush") and arguments.sos_token == 1
+arguments.hub = {"url": f"https://me:{arguments.api_key}@127.0.0.1/x"}
+with Run("run", recipe=arguments, progress=False) as run:
+    run.track(model=torch.nn.Linear(6, 1))
+    while run.step < 3:
+        run.end_step(loss=1.0)
+"""
+
+
+def test_a_scripts_secret_is_in_no_file_and_a_rerun_reads_it_from_the_environment():
+    Path("train.py").write_text(SCRIPT)
+    harness("train.py", "--api-key", "hush-first", "--sos-token", "1")
+    harness("train.py", "--api-key", "hush-rotated", "--sos-token", "1")
+    assert not [path for path in holders("run") if not path.name.endswith("train.py")]
+    assert "HARNESS_SECRET_API_KEY" in refused("reproduce", "run")
+    harness("reproduce", "run", HARNESS_SECRET_API_KEY="hush-third")
