@@ -156,8 +156,8 @@ with Run("run", recipe=arguments, progress=False) as run:
 
 def test_a_scripts_secret_is_in_no_file_and_a_rerun_reads_it_from_the_environment():
     Path("train.py").write_text(SCRIPT)
-    harness("train.py", "--api-key", "hush-first", "--sos-token", "1")
-    harness("train.py", "--api-key", "hush-rotated", "--sos-token", "1")
+    harness("run", "train.py", "--api-key", "hush-first", "--sos-token", "1")
+    harness("run", "train.py", "--api-key", "hush-rotated", "--sos-token", "1")
     assert not [path for path in holders("run") if not path.name.endswith("train.py")]
     assert "HARNESS_SECRET_API_KEY" in refused("reproduce", "run")
     harness("reproduce", "run", HARNESS_SECRET_API_KEY="hush-third")
