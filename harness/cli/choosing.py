@@ -1,4 +1,4 @@
-"""The arguments that choose among a run's states."""
+"""This module holds the arguments that choose among a run's states, and the one that lets a rerun script write."""
 
 import argparse
 import contextlib
@@ -13,13 +13,20 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add --best and --step to a command that reads one state of a run."""
     parser.add_argument("--best", action="store_true", help="the best checkpoint, not the newest")
     parser.add_argument("--step", type=int, metavar="N", help="the state at step N, recomputed if it is not kept")
+    add_allow_writes(parser)
+
+
+def add_allow_writes(parser: argparse.ArgumentParser) -> None:
+    """Add --allow-writes to a command that may run a user's script again."""
+    parser.add_argument("--allow-writes", action="store_true", help="let a script that is run again change your files")
 
 
 @contextlib.contextmanager
 def chosen(arguments: argparse.Namespace) -> Iterator["CheckpointReader | None"]:
-    """None if the path is not the harness's own."""
+    """Open the checkpoint that the arguments choose. Yield None if the path is another program's file of weights."""
     if arguments.best and arguments.step is not None:
         raise InputError("--best and --step each choose a checkpoint. Drop one.")
     with heavy_imports():
@@ -30,5 +37,5 @@ def chosen(arguments: argparse.Namespace) -> Iterator["CheckpointReader | None"]
         return
     from harness.launch import any_step
 
-    with any_step.checkpoint(arguments.path, arguments.step) as path:
+    with any_step.checkpoint(arguments.path, arguments.step, arguments.allow_writes) as path:
         yield choose.checkpoint_at(path)

@@ -11,7 +11,7 @@ from pathlib import Path
 from harness.cli import choosing, configuring, heavy_imports, printing
 from harness.config.settings import is_own_loop
 from harness.launch.saved_runs import trainer_settings
-from harness.record import code_record, recipe
+from harness.record import code_record, edited_code, recipe
 from harness.remote import locate
 from harness.remote.mirrored import Wanted
 from harness.runtime import console
@@ -26,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    path, owner = Path(arguments.path).expanduser(), locate.run_around(arguments.path, Wanted(code=True))
+    path = Path(arguments.path).expanduser()
+    owner = locate.run_around(arguments.path, Wanted(code=True))
     base = trainer_settings(owner) if owner and not is_own_loop(recipe.settings_of(owner)) else None
     config = configuring.composer(arguments, base).config(arguments.overrides)
     typed = configuring.typed_keys(arguments.overrides)
@@ -37,12 +38,17 @@ def run(arguments: argparse.Namespace) -> int:
     with heavy_imports():
         from harness.training.saved import eval_checkpoint
 
-    with console.showing(logging.WARNING if arguments.json else logging.INFO), choosing.chosen(arguments) as found:
+    with console.showing(logging.WARNING if arguments.json else logging.INFO), choosing.chosen(arguments) as checkpoint:
         code_record.use(owner if config.code == "recorded" else None)
-        scores = eval_checkpoint.evaluate_checkpoint(config, found or path)
+        try:
+            scores = eval_checkpoint.evaluate_checkpoint(config, checkpoint or path)
+        finally:  # an edit is also the likely cause if the weights no longer fit
+            if owner and checkpoint:
+                remedy = None if config.code == "recorded" else "Add code=recorded for the run's own."
+                edited_code.warn_if_edited(owner, checkpoint.manifest.step, remedy)
     if arguments.json:
-        printing.as_json({"step": found.manifest.step if found else None, **scores})
+        printing.as_json({"step": checkpoint.manifest.step if checkpoint else None, **scores})
     else:
-        console.say(f"{owner}, step {found.manifest.step}" if owner and found else str(path))
+        console.say(f"{owner}, step {checkpoint.manifest.step}" if owner and checkpoint else str(path))
         printing.table([["metric", "value"], *([key, f"{value:.6g}"] for key, value in scores.items())])
     return 0

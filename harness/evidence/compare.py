@@ -1,68 +1,109 @@
-"""Where two runs diverge: the one comparison behind `drill`, `check --replay` and `check --against`."""
+"""This module finds where two runs diverge, by their logged values and by their whole state."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from harness.checkpoint import store
 from harness.checkpoint.manifest import LeafDigests, differing_leaves
-from harness.metrics import keys, rows
+from harness.metrics import rows
+from harness.record import comparison
 from harness.record.folder import RunFolder
 from harness.runtime import console
 
 
 @dataclass(frozen=True)
 class Trace:
+    """A Trace is what can be compared of a run: its curve, and the digests of its state at some steps."""
+
     metrics: Path
     states: Mapping[int, Callable[[], LeafDigests]]  # by step
+    opaque: tuple[str, ...] = ()  # the tracked objects that have no digest
 
     @staticmethod
     def of(folder: RunFolder) -> "Trace":
-        return Trace(folder.metrics, {step: one.leaves for step, one in store.readable(folder.checkpoints).items()})
+        """Return the trace of a run, with the state of each checkpoint whose manifest can be read."""
+        manifests = store.readable(folder.checkpoints)
+        opaque = {name for manifest in manifests.values() for name, kind in manifest.kinds.items() if kind == "opaque"}
+        states = {step: manifest.leaves for step, manifest in manifests.items()}
+        return Trace(folder.metrics, states, tuple(sorted(opaque)))
 
 
 @dataclass(frozen=True)
 class Comparison:
-    steps: int  # how many rows were found equal
-    states: list[int]  # the steps at which the whole state was
-    row_step: int | None = None  # the first row that differs: its step, key and two values
-    key: str | None = None
-    values: tuple[float, float] | None = None
-    state_step: int | None = None  # the first state that differs, and where
-    pieces: tuple[str, ...] = ()
+    """A Comparison says what was found equal in two runs, and where they first differ. Its fields are JSON keys."""
+
+    steps: int  # how many rows were equal
+    states: list[int]  # the steps at which the whole state was equal
+    row_step: int | None = None  # the step of the first row that differs, or that one run lacks
+    key: str | None = None  # the key that differs in that row
+    values: tuple[float | None, float | None] | None = None  # its value in each run
+    state_step: int | None = None  # the first step at which the state differs
+    pieces: tuple[str, ...] = ()  # the parts of the state that differ there
+    compared: tuple[str, ...] = ()  # the logged keys that were compared
+    left_out: tuple[str, ...] = ()  # the logged keys that were taken for measurements
+    opaque: tuple[str, ...] = ()  # the tracked objects whose state cannot be compared
 
     @property
     def step(self) -> int | None:
-        """The first step at which anything differs."""
+        """Return the first step at which anything differs, or None."""
         return min((step for step in (self.row_step, self.state_step) if step is not None), default=None)
 
+    @property
+    def identical(self) -> bool:
+        """Return whether a logged result or a whole state was compared, and nothing differs."""
+        return self.step is None and (bool(self.states) or comparison.includes_a_result(self.compared))
+
+    @property
+    def coverage(self) -> str:
+        """Return the sentences that say what the verdict rests on, and what was left out."""
+        text = comparison.describe_coverage(self.compared, self.left_out)
+        if self.opaque:
+            text += f" The state of {console.some(self.opaque)} is opaque, and was not compared."
+        if self.key and self.states and self.state_step is None:  # the value had no effect on the training
+            text += f" {comparison.MEASUREMENT_HINT}"
+        return text
+
     def __str__(self) -> str:
-        if self.step is None:
+        if self.identical:
             state = f", and the whole state at step {self.states[-1]}" if self.states else ""
             return f"identical in {console.count(self.steps, 'shared step')}{state}"
-        parts: list[tuple[int | None, str]] = (
-            [(self.row_step, "one of the two has no row")] if self.row_step and not self.values else []
-        )
+        if self.step is None:
+            return "no logged result and no state could be compared"
+        findings: list[tuple[int | None, str]] = []
         if self.values:
-            parts.append((self.row_step, f"{self.key} is {self.values[0]!r} and {self.values[1]!r}"))
+            findings.append((self.row_step, f"{self.key} is {self.values[0]!r} and {self.values[1]!r}"))
+        elif self.row_step:
+            findings.append((self.row_step, "one of the two has no row"))
         if self.pieces:
-            parts.append((self.state_step, f"the state differs in {console.some(self.pieces, 3)}"))
-        return "; ".join(f"at step {step}, {text}" for step, text in sorted(parts, key=lambda part: part[0] or 0))
+            findings.append((self.state_step, f"the state differs in {console.some(self.pieces, 3)}"))
+        findings.sort(key=lambda finding: finding[0] or 0)
+        return "; ".join(f"at step {step}, {text}" for step, text in findings)
 
 
-def compare(first: Trace, second: Trace, every_key: bool = False) -> Comparison:
-    """Losses and learning rates count, and with `every_key` all that is not a measured time or size."""
-    steps, in_rows = 0, {}
-    equal: list[int] = []
-    for one, other in rows.shared(first.metrics, second.metrics):
-        differing = (key for key in one if one[key] != other.get(key, one[key]))
-        computed = (key for key in differing if "/" in key and not key.startswith("work/"))
-        if key := next((key for key in computed if every_key or keys.is_loss(key) or keys.is_lr(key)), None):
-            in_rows = {"row_step": one["step"], "key": key, "values": (one[key], other[key])}
-            break
-        steps += 1
+def compare(first: Trace, second: Trace) -> Comparison:
+    """Compare the rows of the steps that both runs logged, and the states at the steps that both saved."""
+    in_rows = comparison.compare_rows(rows.shared(first.metrics, second.metrics))
+    result = Comparison(in_rows.steps, [], compared=in_rows.compared, left_out=in_rows.left_out, opaque=first.opaque)
+    if difference := in_rows.difference:
+        values = (difference.first, difference.second)
+        result = dataclasses.replace(result, row_step=difference.step, key=difference.key, values=values)
     for step in sorted(first.states.keys() & second.states.keys()):
         if pieces := differing_leaves(first.states[step](), second.states[step]()):
-            return Comparison(steps, equal, **in_rows, state_step=step, pieces=tuple(pieces))
-        equal.append(step)
-    return Comparison(steps, equal, **in_rows)
+            return dataclasses.replace(result, state_step=step, pieces=tuple(pieces))
+        result.states.append(step)
+    return result
+
+
+def compare_span(original: RunFolder, rerun: RunFolder, start: int, end: int) -> Comparison:
+    """Compare a run with its rerun of the steps after `start` up to `end`. A row that either lacks is a difference."""
+    trace = Trace.of(rerun)
+    # The checkpoint at `start` is a copy of the original's, so it would prove nothing.
+    trained = {step: state for step, state in trace.states.items() if step > start}
+    result = compare(Trace.of(original), dataclasses.replace(trace, states=trained))
+    if result.steps >= end - start:
+        return result
+    in_both = {row["step"] for row, _ in rows.shared(original.metrics, rerun.metrics)}
+    missing = next((step for step in range(start + 1, result.step or end + 1) if step not in in_both), None)
+    return dataclasses.replace(result, row_step=missing, key=None, values=None) if missing else result

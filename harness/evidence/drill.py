@@ -1,24 +1,23 @@
-"""`drill`: is this configuration exactly resumable? A short run, straight and with kills, will tell."""
+"""This module does the drill: it trains a few steps straight and again with kills, to see whether resumes are exact."""
 
+import contextlib
+import dataclasses
 import functools
 import json
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from harness.checkpoint.manifest import LeafDigests, differing_leaves
 from harness.config.schema import Config
 from harness.data.sources import DatasetSource
 from harness.evidence.compare import Comparison, Trace, compare
-from harness.launch import scratch
+from harness.launch.rerun import Rerun, Script, workspace
 from harness.metrics import keys
 from harness.record.folder import RunFolder
 from harness.runtime import console
 from harness.runtime.errors import InputError
 from harness.script import witness
-from harness.script.control import Orders
 from harness.script.witness import Witness
 from harness.training.trainer import Trainer
 
@@ -27,97 +26,119 @@ STEPS = 40
 
 @dataclass(frozen=True)
 class Result:
+    """A Result is a drill's verdict, with the evidence for it. Its fields are JSON keys."""
+
     verdict: str  # resumable, not repeatable, or not resumable
     comparison: Comparison
-    kills: list[int]
+    kills: list[int]  # the steps after which the process was killed
     cause: str | None = None
     note: str | None = None
 
 
-Train = Callable[[Path, int | None, int | None, dict[str, Any]], None]  # a folder, stop_at, every_steps, a witness
-
-
-def of_config(config: Config, announce: bool) -> Result:
-    def train(path: Path, stop_at: int | None, every: int | None, watch: dict[str, Any]) -> None:
-        folder = RunFolder(path) if path.exists() else scratch.new_run(path, config)
-        after_step = functools.partial(_after_step, Witness(**watch))
-        # A fresh interpreter has another hash seed, as the one after a real restart would.
-        scratch.train(scratch.quiet(config, stop_at, every), folder, after_step, fresh=path.name == "again")
-
-    return _drill(train, config.trainer.stop_at, announce)
-
-
-def of_script(words: Sequence[str], announce: bool) -> Result:
-    def train(path: Path, stop_at: int | None, every: int | None, watch: dict[str, Any]) -> None:
-        scratch.run_script(words, Orders(str(path), stop_at, every, watch))
-
-    return _drill(train, None, announce)
-
-
-def _drill(attempt: Train, stop_at: int | None, announce: bool) -> Result:
+def drill(subject: Config | Script, announce: bool) -> Result:
+    """Train a config or a script three times: straight, straight in a new process, and with two kills and a pause."""
     say = console.say if announce else lambda line: None
-    with tempfile.TemporaryDirectory(prefix="harness-drill-") as temporary:
+    stop_at = subject.trainer.stop_at if isinstance(subject, Config) else None
+    with contextlib.ExitStack() as stack:
 
-        def train(name: str, stops: Sequence[int | None], every: int | None = None, **watch: Any) -> RunFolder:
-            for stop in stops:
-                attempt(Path(temporary, name), stop, every, watch)
-            return RunFolder(Path(temporary, name))
+        def new_rerun() -> Rerun:
+            return Rerun(stack.enter_context(workspace()), subject)
 
         say("Training straight through.")
-        straight = train("straight", [stop_at], limit=None if stop_at else STEPS)
-        if not (attempts := straight.history()):
-            raise InputError("The script took no step in a harness.Run, so there is nothing to drill.")
-        first, last = attempts[0].start_step, attempts[-1].end_step or 0
-        if (count := last - first) < 3:
-            raise InputError(f"A run of {console.count(count, 'step')} is too short to drill. Give it 3 or more.")
+        straight = _train(new_rerun(), [stop_at], watch={"limit": None if stop_at else STEPS})
+        first, last = _span_of(straight)
+        count = last - first
+
         say(f"Training the same {count} steps again, in a new process.")
-        again = train("again", [last])
-        if (comparison := compare(_trace(straight), _trace(again))).step is not None:
+        # A fresh interpreter has another hash seed, as the one after a real restart would.
+        again = _train(new_rerun(), [last], watch={}, fresh=True)
+        comparison = compare(_trace(straight), _trace(again))
+        if not comparison.identical:
             return Result("not repeatable", comparison, [], _why_not_repeatable(straight))
+
         kills = sorted({first + count // 3 + 1, first + 2 * count // 3})
         pause = max(first + (5 * count) // 6, kills[-1] + 1)
         say(f"Training them once more: killed after steps {' and '.join(map(str, kills))}, paused at {pause}.")
-        killed = train("killed", sorted({pause, last}), max(2, count // 5), kills=kills)
-        comparison, forgotten = compare(_trace(straight), _trace(killed)), _forgotten(straight, again, killed)
-        if stateful := [name for name, is_stateful in forgotten.items() if is_stateful]:
-            cause = f"{console.some(stateful)} changes in training, and is not tracked. Add it to run.track."
-            return Result("not resumable", comparison, kills, cause)
-        plain = (
+        killed = _train(new_rerun(), sorted({pause, last}), watch={"kills": kills}, every_steps=max(2, count // 5))
+        return _judge(straight, again, killed, kills)
+
+
+def _train(
+    rerun: Rerun,
+    stops: Sequence[int | None],
+    watch: dict[str, Any],
+    every_steps: int | None = None,
+    fresh: bool = False,
+) -> RunFolder:
+    """Train to each stop in turn, recording the state after every step. `watch` holds the recorder's arguments."""
+    for stop in stops:
+        after_step = functools.partial(_after_step, Witness(**watch))
+        rerun.train_to(stop, every_steps=every_steps, after_step=after_step, watch=watch, fresh=fresh)
+    return rerun.folder
+
+
+def _span_of(straight: RunFolder) -> tuple[int, int]:
+    """Return the steps at which the straight run began and ended, or refuse a run that is too short to drill."""
+    attempts = straight.history()
+    if not attempts:
+        raise InputError(
+            "The script took no step in a harness.Run, or in the one that --run names, so there is nothing to drill."
+        )
+    first = attempts[0].start_step
+    last = attempts[-1].end_step or 0
+    if last - first < 3:
+        raise InputError(f"A run of {console.count(last - first, 'step')} is too short to drill. Give it 3 or more.")
+    return first, last
+
+
+def _judge(straight: RunFolder, again: RunFolder, killed: RunFolder, kills: list[int]) -> Result:
+    """Return the verdict on the killed run, given two straight runs that are identical."""
+    comparison = compare(_trace(straight), _trace(killed))
+    forgotten = _forgotten(straight, again, killed)
+    stateful = [name for name, is_stateful in forgotten.items() if is_stateful]
+    if stateful:
+        cause = f"{console.some(stateful)} changes in training, and is not tracked. Add it to run.track."
+        return Result("not resumable", comparison, kills, cause)
+    note = None
+    if forgotten:
+        note = (
             f"{console.some(forgotten)} starts anew at a resume. If it should not, keep it in a dict, and track that."
         )
-        if comparison.step is not None:
-            return Result(
-                "not resumable",
-                comparison,
-                kills,
-                plain if forgotten else _why_not_resumable(comparison, straight, killed),
-            )
-        return Result("resumable", comparison, kills, note=plain if forgotten else None)
+    if not comparison.identical:
+        return Result("not resumable", comparison, kills, note or _why_not_resumable(comparison, straight, killed))
+    return Result("resumable", comparison, kills, note=note)
 
 
 def _noted(folder: RunFolder, step: int, part: str, resumed: bool = False) -> LeafDigests:
+    """Return the digests that were recorded at a step: of the tracked "state", or of the untracked "loose" values."""
     path = witness.path_of(folder.path, step, resumed)
     return json.loads(path.read_text())[part] if path.exists() else {}
 
 
 def _forgotten(straight: RunFolder, again: RunFolder, killed: RunFolder) -> dict[str, bool]:
-    """A script's variables that are not on resuming as they were at that step, and whether each has a state_dict."""
-    found = {}
+    """Find the script's variables that a resume did not bring back. Return, by name, whether each has a state_dict."""
+    forgotten = {}
     for attempt in killed.history()[1:]:
-        there, twice = (_noted(folder, attempt.start_step, "loose") for folder in (straight, again))
-        for name, text in _noted(killed, attempt.start_step, "loose", resumed=True).items():
-            if there.get(name) == twice.get(name) not in (text, None):
-                found[name] = text.startswith(witness.STATEFUL)
-    return found
+        in_straight = _noted(straight, attempt.start_step, "loose")
+        in_again = _noted(again, attempt.start_step, "loose")
+        for name, fingerprint in _noted(killed, attempt.start_step, "loose", resumed=True).items():
+            # A variable that differs between the two straight runs, such as a time, says nothing.
+            is_repeatable = name in in_straight and in_straight[name] == in_again.get(name)
+            if is_repeatable and fingerprint != in_straight[name]:
+                forgotten[name] = fingerprint.startswith(witness.STATEFUL)
+    return forgotten
 
 
 def _trace(folder: RunFolder) -> Trace:
+    """Return a run's trace with the state that was recorded after each step, besides that of its checkpoints."""
     steps = (int(path.stem.removeprefix("state-")) for path in folder.path.glob("state-*.json"))
-    noted = {step: functools.partial(_noted, folder, step, "state") for step in steps}
-    return Trace(folder.metrics, {**Trace.of(folder).states, **noted})
+    recorded = {step: functools.partial(_noted, folder, step, "state") for step in steps}
+    trace = Trace.of(folder)
+    return dataclasses.replace(trace, states={**trace.states, **recorded})
 
 
 def _why_not_repeatable(folder: RunFolder) -> str:
+    """Return the likely reason why two uninterrupted runs differ, with its remedy."""
     if not folder.numerics()["trainer.deterministic"]:
         return "trainer.deterministic is false, which allows kernels whose results vary. Set it to true."
     return (
@@ -128,6 +149,7 @@ def _why_not_repeatable(folder: RunFolder) -> str:
 
 
 def _why_not_resumable(comparison: Comparison, straight: RunFolder, killed: RunFolder) -> str:
+    """Return the likely reason why only the killed run differs, with its remedy."""
     step = comparison.step or 0
     if loose := differing_leaves(_noted(straight, step, "loose"), _noted(killed, step, "loose")):
         return (
@@ -142,9 +164,11 @@ def _why_not_resumable(comparison: Comparison, straight: RunFolder, killed: RunF
     )
 
 
-def _after_step(watching: Witness, trainer: Trainer) -> None:
+def _after_step(recorder: Witness, trainer: Trainer) -> None:
+    """Record the trainer's state, and the plain attributes of its model, task, optimizers and dataset."""
     owners: dict[str, Any] = dict(trainer.task_module.model.named_modules(prefix="model"))
     owners.update(task=trainer.task, **trainer.run.state.of_kind("optimizer"))
-    if isinstance(source := getattr(trainer.data.train, "source", None), DatasetSource):
+    source = getattr(trainer.data.train, "source", None)
+    if isinstance(source, DatasetSource):
         owners["data.train"] = source.dataset
-    watching(trainer.run, dict(witness.attributes(owners)))
+    recorder(trainer.run, dict(witness.attributes(owners)))

@@ -9,11 +9,13 @@ import jinja2
 import matplotlib
 from markupsafe import Markup
 
+from harness.config.settings import Settings
 from harness.evidence import charts, curves, tables
 from harness.evidence.charts import Drawn
 from harness.record import status
 from harness.record.folder import RunFolder
 from harness.runtime import console, files
+from harness.runtime.errors import InputError
 
 _BADGES = {"state": ("running", "finished", "stopped", "failed", "crashed"), "seam": tuple(charts.VERDICTS)}
 
@@ -32,9 +34,18 @@ def write(folders: Sequence[RunFolder], output: Path) -> None:
     )
 
 
+def _settings_or_nothing(folder: RunFolder) -> Settings:
+    """Return a run's settings. A damaged config gets a warning, so that it does not cost the other runs' report."""
+    try:
+        return folder.settings(one_of_many=True)
+    except InputError as problem:
+        console.warn(str(problem))
+        return {}
+
+
 def _page(folders: Sequence[RunFolder], runs: Sequence[Drawn], svg: str) -> str:
     names, ranked = [run.label for run in runs], sorted(runs, key=lambda run: status.rank(run.status))
-    settings = tables.differing([one.settings(one_of_many=True) for one in folders], names)
+    settings = tables.differing([_settings_or_nothing(folder) for folder in folders], names)
     if len(settings[0]) > len(settings) > 1:  # a sweep has many runs and few settings
         settings = [list(row) for row in zip(["run", *names], *settings[1:], strict=True)]
     templates = jinja2.Environment(

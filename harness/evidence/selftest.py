@@ -1,4 +1,4 @@
-"""`doctor --test`: the promise, tried on this machine's device."""
+"""This module does `doctor --test`: it trains, kills and resumes small runs on a device, and compares their bits."""
 
 import functools
 import os
@@ -15,7 +15,9 @@ from harness.config.schema import Config
 from harness.config.settings import override
 from harness.evidence import throughput
 from harness.evidence.compare import Trace, compare
-from harness.launch import process, scratch, single
+from harness.launch import process
+from harness.launch.rerun import Rerun
+from harness.launch.supervision.forked_child import ForkedChild
 from harness.record.folder import RunFolder
 from harness.runtime.errors import RunError
 from harness.runtime.hardware import capabilities, devices
@@ -27,12 +29,16 @@ MODELS = {
     "MLP": ("experiment=mlp_cifar10", "optimizer=adamw", "model.dropout=0.1", "data.val_fraction=0"),
     "ResNet-20": ("experiment=resnet20_cifar10",),
 }
-STEPS, SAVE_EVERY, KILL_AFTER = 8, 3, 5
+STEPS = 8
+SAVE_EVERY = 3
+KILL_AFTER = 5
 HANG_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
 class Machine:
+    """A Machine describes the device under test. Its fields are JSON keys."""
+
     device: str
     hardware: str
     driver: str | None
@@ -41,6 +47,8 @@ class Machine:
 
 @dataclass(frozen=True)
 class Check:
+    """A Check is one line of the test's result. Its fields are JSON keys."""
+
     name: str
     precision: str
     passed: bool
@@ -49,71 +57,74 @@ class Check:
 
 @dataclass(frozen=True)
 class _Job:
-    config: Config
-    folder: RunFolder
+    """A _Job is one attempt at a scratch run."""
+
+    rerun: Rerun
+    stop_at: int | None = None
     after_step: Callable[[Trainer], object] | None = None
 
 
 def machine(name: str) -> Machine:
+    """Describe the named device. A child process looks at it, so that this one can still fork."""
     return process.call(functools.partial(_machine, name))
 
 
 def _machine(name: str) -> Machine:
-    devices.select(device := devices.resolve(name))
+    device = devices.resolve(name)
+    devices.select(device)
     return Machine(str(device), devices.hardware(device), devices.driver(device), capabilities.precisions(device))
 
 
-def run(found: Machine, say: Callable[[str], object]) -> list[Check]:
-    """Where it cannot be forked, a process takes many seconds to start, so each does all the jobs that it can."""
+def run(tested: Machine, say: Callable[[str], object]) -> list[Check]:
+    """Run every check on the machine's device, and report progress through `say`."""
     process.preload()
     with tempfile.TemporaryDirectory(prefix="harness-doctor-") as temporary:
-        _write_images(root := Path(temporary))
+        root = Path(temporary)
+        _write_images(root)
         os.environ["XDG_CACHE_HOME"] = temporary  # or the decoded images would stay in the user's cache
 
-        def config(*overrides: str, device: str = found.device, stop_at: int | None = None) -> Config:
+        def config(*overrides: str, device: str = tested.device) -> Config:
             common = [override("data.root", temporary), f"device={device}", "data.batch_size=8", "eval.test=false"]
-            composed = Composer().config([*common, f"trainer.max_steps={STEPS}", *overrides])
-            return scratch.quiet(composed, stop_at, SAVE_EVERY)
-
-        def job(name: str, settings: Config) -> _Job:
-            return _Job(settings, scratch.new_run(root / name, settings))
+            return Composer().config([*common, f"trainer.max_steps={STEPS}", *overrides])
 
         cases = {
             (model, precision): config(*overrides, f"precision={precision}")
-            for precision in found.precisions
+            for precision in tested.precisions
             for model, overrides in MODELS.items()
         }
-        straight = {case: job(f"straight {case}", settings) for case, settings in cases.items()}
-        killed = {case: job(f"killed {case}", settings) for case, settings in cases.items()}
-        moved = job("moved", config(*MODELS["MLP"], stop_at=2))
-        on_cpu = _Job(config(*MODELS["MLP"], device="cpu", stop_at=4), moved.folder)
-        back = _Job(config(*MODELS["MLP"]), moved.folder, _require_state_on_device)
+        straight = {case: Rerun(root / f"straight {case}", settings) for case, settings in cases.items()}
+        killed = {case: Rerun(root / f"killed {case}", settings) for case, settings in cases.items()}
+        # These two share a folder, so that one run moves between the devices.
+        moved = Rerun(root / "moved", config(*MODELS["MLP"]))
+        on_cpu = Rerun(root / "moved", config(*MODELS["MLP"], device="cpu"))
 
         say(f"Training {len(cases)} short runs straight through.")
-        _in_one_process([*straight.values(), moved, on_cpu], root)
+        _in_one_process([*map(_Job, straight.values()), _Job(moved, stop_at=2), _Job(on_cpu, stop_at=4)], root)
         say(f"Training them again, killed after step {KILL_AFTER}.")
-        for one in killed.values():
-            _in_one_process([_Job(one.config, one.folder, _kill)], root)
+        for rerun in killed.values():
+            _in_one_process([_Job(rerun, after_step=_kill)], root)
         say("Resuming them.")
-        _in_one_process([*killed.values(), back], root)
+        _in_one_process([*map(_Job, killed.values()), _Job(moved, after_step=_require_state_on_device)], root)
         checks = [_resumed(*case, straight[case].folder, killed[case].folder) for case in cases]
         checks.append(_moved(moved.folder))
         say("Timing ResNet-50.")
-        return [*checks, _timed(root, found)]
+        return [*checks, _timed(root, tested)]
 
 
 def _write_images(root: Path) -> None:
-    """Noise in CIFAR-10's binary format, so that the images take the path that real ones do."""
-    (folder := root / "cifar-10-batches-bin").mkdir()
-    draw = np.random.RandomState(0)
+    """Write noise in CIFAR-10's binary format, so that the images are loaded as real ones are."""
+    folder = root / "cifar-10-batches-bin"
+    folder.mkdir()
+    generator = np.random.RandomState(0)
     for name in [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]:
-        records = draw.randint(256, size=(64, 3073), dtype=np.uint8)
+        records = generator.randint(256, size=(64, 3073), dtype=np.uint8)
         records[:, 0] %= 10
         records.tofile(folder / f"{name}.bin")
 
 
 def _in_one_process(jobs: Sequence[_Job], root: Path) -> None:
-    child = process.Child(functools.partial(_train, jobs), process.shared_heartbeat(), root / "log")
+    """Do the jobs in one child, because a process that cannot be forked takes many seconds to start."""
+    child = ForkedChild(functools.partial(_train, jobs), process.shared_heartbeat(), root / "log")
     if child.wait(HANG_SECONDS, lambda: 0).state == "stopped":
         raise KeyboardInterrupt
 
@@ -121,7 +132,7 @@ def _in_one_process(jobs: Sequence[_Job], root: Path) -> None:
 def _train(jobs: Sequence[_Job], heartbeat: Heartbeat) -> None:
     for job in jobs:
         heartbeat.device = b""
-        work = functools.partial(single.attempt, job.folder, job.config, heartbeat, job.after_step, quiet=True)
+        work = functools.partial(job.rerun.attempt_here, heartbeat, job.stop_at, SAVE_EVERY, job.after_step)
         if process.reported(work).status > 128:
             raise KeyboardInterrupt
 
@@ -139,37 +150,43 @@ def _require_state_on_device(trainer: Trainer) -> None:
 
 
 def _unfinished(folder: RunFolder) -> str | None:
-    if not (attempts := folder.history()):
+    """Return why a run did not finish, or None if it did."""
+    attempts = folder.history()
+    if not attempts:
         return "it did not start"
     return None if attempts[-1].state == "finished" else attempts[-1].cause or "its process died"
 
 
 def _seams(folder: RunFolder) -> list[str | None]:
-    return [one.seam.verdict if one.seam else None for one in folder.history()]
+    return [attempt.seam.verdict if attempt.seam else None for attempt in folder.history()]
 
 
 def _resumed(model: str, precision: str, straight: RunFolder, killed: RunFolder) -> Check:
+    """Check that the killed run has an exact seam, and the same curve and final state as the straight one."""
     name = f"{model} killed and resumed"
     if problem := _unfinished(straight) or _unfinished(killed):
         return Check(name, precision, False, problem)
-    comparison, seam = compare(Trace.of(straight), Trace.of(killed)), _seams(killed)[-1]
-    passed = comparison.step is None and STEPS in comparison.states and seam == "exact"
+    comparison = compare(Trace.of(straight), Trace.of(killed))
+    seam = _seams(killed)[-1]
+    passed = comparison.identical and STEPS in comparison.states and seam == "exact"
     return Check(name, precision, passed, f"seam {seam}; {comparison}")
 
 
 def _moved(folder: RunFolder) -> Check:
+    """Check that a run went from the device to the CPU and back without a broken seam."""
     name = "MLP moved to the CPU and back"
     if problem := _unfinished(folder):
         return Check(name, "fp32", False, problem)
     attempts = folder.history()
-    passed = [one.start_step for one in attempts] == [0, 2, 4] and "broken" not in _seams(folder)
-    route = " > ".join(f"{one.device} from step {one.start_step}" for one in attempts)
+    passed = [attempt.start_step for attempt in attempts] == [0, 2, 4] and "broken" not in _seams(folder)
+    route = " > ".join(f"{attempt.device} from step {attempt.start_step}" for attempt in attempts)
     return Check(name, "fp32", passed, f"{route}; the optimizer's state is on the device")
 
 
-def _timed(root: Path, found: Machine) -> Check:
+def _timed(root: Path, tested: Machine) -> Check:
+    """Time ResNet-50. The check fails only if it cannot be trained."""
     try:
-        speed = process.call(functools.partial(throughput.measure, root, found.device))
+        speed = process.call(functools.partial(throughput.measure, root, tested.device))
     except RunError as problem:
         return Check("ResNet-50 timed", "auto", False, str(problem))
     detail = f"{speed.harness:,.1f} images/s; a plain loop {speed.plain:,.1f}; {speed.size} px, batch {speed.batch}"

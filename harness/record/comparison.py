@@ -101,6 +101,11 @@ def _as_recorded(value: float | None) -> float | None:
     return value if value is not None and math.isfinite(value) else None
 
 
+def includes_a_result(compared: Iterable[str]) -> bool:
+    """Return whether any of these keys depends on the training. A learning rate alone is equal in unrelated runs."""
+    return any(not keys.is_lr(key) for key in compared)
+
+
 def describe_coverage(compared: Iterable[str], left_out: Iterable[str]) -> str:
     """Return the sentences that tell a user which logged values a verdict rests on."""
     text = f"Logged values compared: {console.some(compared) or 'none'}."

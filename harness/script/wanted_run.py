@@ -9,6 +9,7 @@ from typing import Any
 from harness.checkpoint import manifest, store
 from harness.record import recipe
 from harness.record.folder import RunFolder
+from harness.runtime import files
 
 
 @dataclass(frozen=True)
@@ -76,5 +77,6 @@ def copy_finished_run(source: RunFolder, target: RunFolder, settings: Mapping[st
 def copy_checkpoint(source: RunFolder, step: int, target: RunFolder) -> None:
     """Copy one checkpoint to another run's folder, with the folders of frozen weights that it refers to."""
     path = store.path_of(source.checkpoints, step)
+    target.checkpoints.mkdir(parents=True, exist_ok=True)
     for name in (*manifest.read(path).frozen, path.name):
-        shutil.copytree(source.checkpoints / name, target.checkpoints / name)
+        files.copy_folder(source.checkpoints / name, target.checkpoints / name)

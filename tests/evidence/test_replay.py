@@ -30,4 +30,17 @@ def test_changed_numerics_make_a_close_seam_and_an_inconclusive_replay():
     tiny("run", FAULTS="bug@20", status=1)
     assert "precision fp32 -> bf16" in tiny("run", "precision=bf16").text
     assert seams("run") == ["close"]
-    assert "proves nothing" in harness("check", "run", "--replay").text
+    text = harness("check", "run", "--replay").text
+    assert "proves nothing" in text and "Inconclusive" in text and "OK" not in text
+
+
+def test_a_replay_runs_the_recorded_code_and_eval_names_an_edit():
+    source = "import mine\n\nclass Net(mine.Net):\n    def forward(self, x):\n        return 1 * super().forward(x)\n"
+    Path("own.py").write_text(source)
+    tiny("run", "model._target_=own.Net", "trainer.stop_at=17"), tiny("run", "model._target_=own.Net")
+    unedited = harness("eval", "run", "--json")
+    assert "has changed" not in unedited.text
+    Path("own.py").write_text(source.replace("1 *", "7.0 *"))
+    assert harness("check", "run", "--replay", "--json").json["replay"]["verdict"] == "exact"
+    assert "own.py has changed" in harness("eval", "run").text
+    assert harness("eval", "run", "code=recorded", "--json").text == unedited.text
