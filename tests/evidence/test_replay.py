@@ -4,7 +4,7 @@ from support import contents, harness, seams, tiny
 
 
 def test_hidden_state_across_a_clean_stop_takes_a_replay_to_show():
-    tiny("run", "model._target_=mine.Counting", "trainer.stop_at=9", "checkpoint.keep_last=1")
+    tiny("run", "model._target_=mine.Counting", "trainer.stop_at=9", "checkpoint.keep_last=1", "checkpoint.overlap=0")
     tiny("run", "model._target_=mine.Counting", "checkpoint.keep_last=1")
     assert seams("run") == ["restored"]
     found = harness("check", "run", "--replay", "--json", status=1).json["replay"]

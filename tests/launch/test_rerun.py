@@ -1,5 +1,6 @@
 """Commands that run a script again: what they compare, which Run they take, and what they leave alone."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -33,13 +34,19 @@ SAVES = (
 )
 
 
+def train(*arguments, **environment):
+    """Run the script, forked from the warm process, which took note of another working directory."""
+    started_here = ("faults.set_constant", "harness.run.provenance._STARTED_IN", os.getcwd())
+    harness("train.py", *arguments, plant=[started_here], **environment)
+
+
 def write_script(noise="0", also="pass", logged="nll=loss, step_time=time.time()"):
     Path("train.py").write_text(SCRIPT.format(noise=noise, also=also, logged=logged))
 
 
 def test_a_rerun_finds_a_scripts_second_run_and_changes_no_file_or_mirror():
     write_script(also=SAVES)
-    harness("train.py", 6, "fold0", "fold1", MIRRORED="1")
+    train(6, "fold0", "fold1", MIRRORED="1")
     shutil.move("fold1", "moved")
     before = contents(".")
     text = harness("reproduce", "moved", "--steps", 4, MIRRORED="1").text
@@ -49,7 +56,7 @@ def test_a_rerun_finds_a_scripts_second_run_and_changes_no_file_or_mirror():
 
 def test_a_loss_by_another_name_is_compared_by_every_command():
     write_script(noise="unseeded.random()")
-    harness("train.py", 6, "short"), harness("train.py", 8, "long")
+    train(6, "short"), train(8, "long")
     assert harness("check", "short", "--against", "long", "--json", status=1).json["against"]["key"] == "train/nll"
     assert harness("reproduce", "long", "--steps", 3, "--json", status=1).json["comparison"]["key"] == "train/nll"
     assert "train/nll is now" in harness("export", "long", "--step", 3, "-o", "a.pt", status=1).text
@@ -57,7 +64,7 @@ def test_a_loss_by_another_name_is_compared_by_every_command():
 
 def test_a_run_that_logs_no_result_passes_only_by_its_state():
     write_script(noise="unseeded.random()", logged="seconds=time.time()")
-    harness("train.py", 6, "short"), harness("train.py", 8, "long")
+    train(6, "short"), train(8, "long")
     for run in ("short", "long"):
         shutil.rmtree(min(Path(run, "checkpoints").glob("step-*")))
     assert "nothing could be compared" in refused("check", "short", "--against", "long")
@@ -67,7 +74,7 @@ def test_a_run_that_logs_no_result_passes_only_by_its_state():
 
 def test_a_script_that_must_change_a_file_needs_the_flag_that_the_refusal_names():
     write_script(also="io.FileIO('last', 'w').write(b'%d' % run.step)")
-    harness("train.py", 6, "run")
+    train(6, "run")
     assert "--allow-writes" in harness("export", "run", "--step", 3, "-o", "a.pt", status=1).text
     assert Path("last").read_text() == "5"
     harness("export", "run", "--step", 3, "-o", "a.pt", "--allow-writes")
