@@ -8,6 +8,8 @@ os.environ.setdefault("SHOWN_CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE
 os.environ.setdefault("SHOWN_ONEAPI_DEVICE_SELECTOR", os.environ.get("ONEAPI_DEVICE_SELECTOR", "unset"))
 os.environ.update(CUDA_VISIBLE_DEVICES="", ONEAPI_DEVICE_SELECTOR="!*:gpu")
 os.environ.setdefault("HF_HOME", str(Path.home() / ".cache/huggingface"))  # outlives each test's own cache folder
+os.environ.setdefault("MPLCONFIGDIR", str(Path.home() / ".cache/matplotlib"))  # or each report would list the fonts
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process would compile the harness anew
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 # No client may look beyond this machine: for credentials, for a cloud's metadata, or to report its use.
 os.environ.update(AWS_ACCESS_KEY_ID="tester", AWS_SECRET_ACCESS_KEY="not-so-secret", AWS_REGION="us-east-1")
@@ -26,6 +28,11 @@ import support  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    """Run the slow tests first, so that the quick ones fill the gaps at the end and the workers finish together."""
+    items.sort(key=lambda item: item.get_closest_marker("slow") is None)
 
 
 @pytest.fixture(autouse=True)
