@@ -6,6 +6,7 @@ This module imports nothing of the harness, so that a server can hold a released
 import importlib
 import multiprocessing
 import os
+import resource
 import runpy
 import signal
 import subprocess
@@ -84,6 +85,10 @@ def _run_program(words, plant):
     for name, *arguments in plant:
         module, function = name.split(".")
         getattr(importlib.import_module(module), function)(*arguments)
+    if resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY:
+        # Python would keep a bytecode file that the limit has cut short, and every later import of it would fail.
+        sys.dont_write_bytecode = True
+        os.environ["PYTHONDONTWRITEBYTECODE"] = "1"
     if words[0].endswith(".py"):
         sys.argv = list(words)
         runpy.run_path(words[0], run_name="__main__")

@@ -71,7 +71,7 @@ def test_two_ranks_then_one_then_three_see_the_same_batches(strategies, straight
     torchrun(2, f"strategy={strategies[0]}", *options, "trainer.stop_at=4")
     tiny("run", *STEADY, FAULTS="bug@9", status=1)
     assert "ranks 1 -> 3" in torchrun(3, f"strategy={strategies[1]}", *options)
-    assert seams("run") == ["restored", "close"]
+    assert seams("run") == ["close", "close"]
     # The last batch of an epoch has two samples, so one rank of three has none.
     for key in ("train/order", "train/loss"):
         assert column("run", key) == pytest.approx(column(straight(*STEADY), key), rel=1e-3)
@@ -87,7 +87,7 @@ def test_fsdp_restores_the_rate_the_moments_and_the_step_counts():
     torchrun(3, "fork=run", *options, "run.dir=fork", "trainer.stop_at=4")
     assert manifest("fork")["tensors"] == saved["tensors"] and manifest("fork")["state"] == saved["state"]
     torchrun(2, *options, "run.dir=run", "resume=true", "trainer.stop_at=5")
-    assert column("run", "train/lr")[-2:] == [0.2, 0.1] and seams("run") == ["restored"]
+    assert column("run", "train/lr")[-2:] == [0.2, 0.1] and seams("run") == ["exact"]
 
 
 def test_two_agents_as_two_nodes_share_one_folder_and_stop_together():

@@ -49,7 +49,7 @@ def test_a_conv_net_under_ipex_resumes_bit_for_bit(recipe, straight):
     tiny("run", "ipex=true", *recipe, "trainer.stop_at=7")
     tiny("run", "ipex=true", *recipe, FAULTS="kill@18")
     assert_same("run", straight("ipex=true", *recipe))
-    assert seams("run") == ["restored", "exact"]
+    assert seams("run") == ["exact", "exact"]
     assert column("run", "train/lr") == column(straight(*recipe), "train/lr")
     assert column("run") == pytest.approx(column(straight(*recipe)), abs=0.1)
 
