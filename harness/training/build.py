@@ -1,211 +1,245 @@
-"""From a config to the model, the task and the optimizers."""
+"""This module is the one place that builds objects from a config: for training, a memory trial, `eval` and `predict`.
 
-import functools
-import inspect
-import math
+`Parts.for_training` has the order that makes a restore exact: each object is built only after the objects that it
+rests on have been restored.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from harness.checkpoint import optimizers
+from harness.checkpoint.reader import EVAL_WEIGHTS
 from harness.config.schema import Config
-from harness.config.settings import kind_of, options_of
-from harness.models import airbench, mlp, resnet
-from harness.runtime import console, seeding
-from harness.runtime.errors import InputError
-from harness.runtime.hardware import capabilities, devices
-from harness.runtime.seeding import Seeder
-from harness.training import dry_run, fine_tuning, targets, tasks
+from harness.config.settings import kind_of
+from harness.runtime import console
+from harness.runtime.hardware import ipex
+from harness.runtime.heartbeat import Heartbeat
+from harness.runtime.ranks import Ranks
+from harness.training import build_model, build_optimizer, dry_run, ema
+from harness.training.eval_weights import EvalWeights, has_modes
+from harness.training.evaluation import Evaluator
+from harness.training.inputs import datasets
+from harness.training.inputs.micro_batches import MicroBatching
 from harness.training.inputs.splits import Description, Splits
-from harness.training.muon import Muon
-from harness.training.step import StepOptions
-
-_OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "muon": Muon}
-_WHITENING_SAMPLES = 1000
-_METHODS = {"loss": ("model", "batch", "objective"), "evaluate": ("model", "batch")}
-
-
-def task_module(config: Config, task: tasks.Task, data: Splits) -> tasks.TaskModule:
-    """A new model with its task, on the data's device."""
-    described = data.describe(sized=kind_of(config.model) != "custom")
-    built = tasks.TaskModule(model(config.model, described, data.root, config.seed, data.device), task)
-    if isinstance(built.model, airbench.Airbench):
-        built.model.fit_whitening(data.train.first(_WHITENING_SAMPLES)[0])
-    fine_tuning.freeze(built.model, config.trainer.freeze, config.trainer.train_only)
-    if config.trainer.eval_modules == "train":
-        built.model.train()
-    _place(built, data, StepOptions.of(config, data.device), config.trainer.channels_last)
-    return built
+from harness.training.metric_objects import MetricObjects
+from harness.training.parallel import strategies
+from harness.training.schedules import Plan, Schedules
+from harness.training.step import Objective, StepOptions, TrainStep
+from harness.training.tasks import Task, TaskModule
 
 
-def model(
-    settings: dict[str, Any], data: Description, root: str, seed: int, device: torch.device, pretrained: bool = True
-) -> nn.Module:
-    """The same initial weights each time, and on every rank."""
-    kind, options = kind_of(settings), options_of(settings)
-    if kind == "custom":
-        Seeder(seed, "model", devices=devices.seeders([device])).reseed()  # it may build on the device
-        built = targets.build("model", options, root)
-        if not isinstance(built, nn.Module):
-            raise InputError(f"model._target_ gave a {type(built).__name__}. It must give an nn.Module.")
-        return built if built.training else built.train()  # as pretrained models come; frozen parts may stay
-    shape, outputs = data.shape or [], data.outputs or 0
-    Seeder(seed, "model").reseed()
-    if kind == "gan":
-        return mlp.Gan(math.prod(shape), **options)
-    if kind == "mlp":
-        layers = mlp.mlp(math.prod(shape), outputs=outputs, **options)
-        return layers.append(mlp.Rescale(*data.target_scale)) if data.target_scale else layers
-    if len(shape) != 3:
-        raise InputError(f"model={kind} needs images, and these samples are {list(shape)}. Add data=cifar10.")
-    if kind == "torchvision":
-        from harness.models.pretrained import classifier  # torchvision takes a while to import
+class Restorer:
+    """A restorer is given each stateful object as soon as it is built, and loads any saved state into it.
 
-        if shape[0] != 3:
-            raise InputError(f"torchvision's models take three channels, and this data has {shape[0]}. Choose another.")
-        own_scaling = options["name"] in ("googlenet", "inception_v3")  # which only their weights turn on
-        return classifier(options["name"], options["weights"] if pretrained or own_scaling else None, outputs)
-    if kind == "airbench":
-        if not 0 < len(options["widths"]) <= (most := (min(shape[1:]) - 1).bit_length() - 1):
-            raise InputError(f"model.widths needs 1 to {most} blocks for images of {shape[-1]} px. Correct it.")
-        return airbench.Airbench(shape[0], outputs, **options)
-    if kind == "resnet20":
-        return resnet.resnet20(shape[0], outputs)
-    if (wanted := options["outputs"] or outputs) < outputs:
-        raise InputError(f"model.outputs={wanted} is too few for {outputs} classes. Raise it.")
-    return resnet.resnet50(shape[0], wanted, options["stem"])
+    This base class has no saved state and keeps nothing, which suits training outside a run.
+    """
+
+    resumed = False  # whether the objects get their state from the run's own checkpoint
+
+    def restore(self, name: str, value: Any) -> None:
+        """Load the state that is saved under that name, if any, and keep the object for later checkpoints."""
+
+    def replace(self, name: str, value: Any) -> None:
+        """Keep another object in the place of one that was restored."""
+
+    def predates(self, name: str) -> bool:
+        """Return whether the run is resumed from a checkpoint that lacks that name, as an older release's may."""
+        return False
+
+    def scheduler_lag(self) -> int:
+        """Return how many steps a new scheduler has to be advanced, to reach the step at which a fork starts."""
+        return 0
 
 
-def task(settings: dict[str, Any], model_settings: dict[str, Any], data: Splits, seed: int) -> tasks.Task:
-    kind, options = kind_of(settings), options_of(settings)
-    if kind == "custom":
-        Seeder(seed, "task", devices=devices.seeders([data.device])).reseed()
-        built = targets.build("task", options, data.root)
-        for method in ["loss", *(["evaluate"] if len(data.named) > 1 else [])]:
-            if not callable(getattr(built, method, None)):
-                raise InputError(f"The task {options['_target_']} has no {method} method. Give it one.")
-            try:
-                inspect.signature(getattr(built, method)).bind(*_METHODS[method])
-            except TypeError:
-                raise InputError(f"The task's {method} method must take ({', '.join(_METHODS[method])}).") from None
-        if isinstance(built, nn.Module):
-            if any(one.requires_grad for one in built.parameters()):
-                raise InputError(
-                    "The task has parameters that would never be trained. Move them into the model, or freeze them."
-                )
-            built.to(data.device)
-        return built
-    if kind == "gan" or (kind == "auto" and kind_of(model_settings) == "gan"):
-        return tasks.Gan()
-    if kind_of(model_settings) == "gan":
-        raise InputError(f"model=gan does not go with task={kind}. Use task=gan.")
-    if kind == "causal_lm":
-        return tasks.CausalLm()
-    real_targets = not data.has_classes()
-    if kind == "classify" and data.kind == "synthetic":
-        raise InputError("data=synthetic has no classes. Use task=regress.")
-    return tasks.Regress() if kind == "regress" or (kind == "auto" and real_targets) else tasks.Classify(**options)
+@dataclass(frozen=True)
+class Training:
+    """This record holds what a training loop calls at each step."""
+
+    train_step: TrainStep
+    schedules: Schedules
+    evaluator: Evaluator
+    eval_weights: EvalWeights | None
 
 
-def _place(task_module: tasks.TaskModule, data: Splits, options: StepOptions, channels_last: bool) -> None:
-    """Move the model to its device and memory format, and give lazy layers their shapes."""
-    model, device = task_module.model, options.device
-    try_out = functools.partial(dry_run.try_out, task_module, data.train, 2, options.seed, device)
-    if options.strategy != "fsdp":  # FSDP moves each layer as it shards it
-        model.to(device)
-    if any(map(nn.parameter.is_lazy, model.parameters())):
-        model.to(device)
-        try_out()
-    convolves = any(isinstance(module, nn.Conv2d) for module in model.modules())
-    if not (convolves and channels_last and capabilities.likes_channels_last(device)):
-        return
-    if options.strategy == "fsdp":
-        console.say("FSDP shards only contiguous weights, so trainer.channels_last is off.")
-        return
-    _set_format(model, data, torch.channels_last)
-    if not options.built_in:
-        try:
-            try_out()
-        except RuntimeError as problem:
-            if "view size is not compatible" not in str(problem):
-                raise
-            console.say("The model calls .view where .reshape would be needed, so trainer.channels_last is off.")
-            _set_format(model, data, torch.contiguous_format)
+def parts(
+    config: Config,
+    device: torch.device,
+    ranks: Ranks | None = None,
+    heartbeat: Heartbeat | None = None,
+    data_version: int | None = None,
+) -> "Parts":
+    """Return the config's objects on a device. By default they are for one process that nothing supervises."""
+    version = config.run.data_version if data_version is None else data_version
+    return Parts(config, device, ranks or Ranks(), heartbeat or Heartbeat(), version)
 
 
-def _set_format(model: nn.Module, data: Splits, memory_format: torch.memory_format) -> None:
-    for module in model.modules():
-        if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
-            module.to(memory_format=memory_format)
-    data.set_channels_last(memory_format == torch.channels_last)
+@dataclass
+class Parts:
+    """This class builds each of a config's objects when it is first used, so `predict`, for one, loads no data."""
 
+    config: Config
+    device: torch.device
+    ranks: Ranks
+    heartbeat: Heartbeat
+    data_version: int
 
-def optimizer(settings: dict[str, Any], module: nn.Module, data: Splits, step: StepOptions) -> Optimizer:
-    kind, options = kind_of(settings), options_of(settings)
-    trained: Any = list(module.parameters())  # frozen ones too, so that a fork can thaw them
-    if not any(parameter.requires_grad for parameter in trained):
-        raise InputError("The model has no parameter to train. Check requires_grad.")
-    target = targets.locate("optimizer._target_", options["_target_"]) if kind == "custom" else _OPTIMIZERS[kind]
-    arguments = list(inspect.signature(target).parameters) if callable(target) else []
-    groups = None if "groups" in arguments else options.pop("groups", None)
-    if arguments[:1] == ["model"]:  # a function of the user's that makes its own parameter groups
-        if groups:
-            raise InputError(f"{options['_target_']} makes its own groups. Drop optimizer.groups.")
-        trained = module
-    elif kind == "muon":
-        if step.strategy == "fsdp" or step.ipex:
-            raise InputError("optimizer=muon needs whole, plain weights. Use strategy=ddp, and ipex=false.")
-        options["_target_"] = "harness.training.muon.Muon"
-    elif kind != "custom":
-        options["_target_"] = f"torch.optim.{_OPTIMIZERS[kind].__name__}"
-        dense = not any(getattr(one, "sparse", False) is True for one in module.modules())
-        real = all(parameter.is_floating_point() for parameter in trained)
-        plain = not step.ipex and step.strategy != "fsdp" and not options.get("dampening")
-        if dense and real and plain and capabilities.can_fuse(_OPTIMIZERS[kind], step.device, step.precision):
-            options["fused"] = True
-    if groups:
-        trained = fine_tuning.groups(module, groups, [name for name in arguments[1:] if name not in optimizers.FLAGS])
-    try:
-        built = targets.build("optimizer", options, data.root, trained)
-    except ValueError as problem:
-        raise InputError(f"The optimizer refuses its settings: {problem}. Correct optimizer.*.") from None
-    if not isinstance(built, Optimizer):
-        raise InputError(f"optimizer._target_ gave a {type(built).__name__}. It must give a torch optimizer.")
-    return built
+    @cached_property
+    def data(self) -> Splits:
+        return datasets.load(self.config, self.device, self.data_version)
 
+    @cached_property
+    def description(self) -> Description:
+        return self.data.describe(sized=kind_of(self.config.model) != "custom")
 
-def name_oddities(task_module: tasks.TaskModule) -> None:
-    """Before the first step, speak of what would not train or resume as the user may think."""
-    modules = dict(task_module.model.named_modules(prefix="model"))
-    resting = [
-        name for name, one in modules.items() if not one.training and modules[name.rpartition(".")[0] or name].training
-    ]
-    if resting:
-        console.warn(
-            f"These stay in eval mode, so their dropout is off and their BatchNorm frozen: {console.some(resting)}. "
-            "To change that: trainer.eval_modules=train"
-        )
-    owners = {**modules, **({} if hasattr(task_module.task, "state_dict") else {"task": task_module.task})}
-    own = [
-        f"{name}.{key}"
-        for name, owner in owners.items()
-        if getattr(type(owner), "get_extra_state", nn.Module.get_extra_state) is nn.Module.get_extra_state
-        for key, value in getattr(owner, "__dict__", {}).items()
-        if isinstance(value, seeding.GENERATORS)
-    ]
-    if own:
-        console.warn(
-            f"No checkpoint holds the state of {console.some(own)}, so a resume will draw other numbers from it. "
-            "Draw from the global generators, or return its state from get_extra_state."
+    @cached_property
+    def task(self) -> Task:
+        return build_model.task(self.config, self.data)
+
+    @cached_property
+    def task_module(self) -> TaskModule:
+        """Return the model, bound to its task, on the device and with its initial weights."""
+        return self._new_task_module()
+
+    @cached_property
+    def micro_batching(self) -> MicroBatching:
+        return MicroBatching.of(self.config, self.ranks)
+
+    @cached_property
+    def step_options(self) -> StepOptions:
+        return StepOptions.of(self.config, self.device)
+
+    @cached_property
+    def metric_objects(self) -> MetricObjects:
+        return MetricObjects(self.config.eval.metrics or {}, self.data.root, self.device, self.ranks)
+
+    def bare_model(self, description: Description) -> nn.Module:
+        """Build the model alone, without data or task, for a caller that will load trained weights into it."""
+        config = self.config
+        return build_model.model(config.model, description, config.data["root"], config.seed, self.device, False)
+
+    def evaluator(
+        self, models: Mapping[str, TaskModule], plan: Plan | None = None, eval_weights: EvalWeights | None = None
+    ) -> Evaluator:
+        """Build an evaluator for the models, each under the suffix that its metrics get, such as "_ema"."""
+        return Evaluator(
+            models,
+            self.data,
+            self.config.eval,
+            self.micro_batching,
+            self.step_options,
+            self.heartbeat,
+            self.metric_objects,
+            plan,
+            eval_weights,
         )
 
+    def for_training(self, plan: Plan, restorer: Restorer, next_step: Callable[[], int]) -> Training:
+        """Build all that training needs beyond the model, and restore each object before the next is built.
 
-def start_momentum(built: Optimizer) -> None:
-    """Zeros give the same first step as none. Fused SGD needs them if that step is skipped, or partial."""
-    for group in built.param_groups:
-        if type(built) is torch.optim.SGD and group["momentum"] and group["fused"] and not group["dampening"]:
-            for parameter in group["params"]:
-                if parameter.requires_grad and built.state[parameter].get("momentum_buffer") is None:
-                    built.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        `next_step` returns the number of the step in progress, from which virtual ranks take their seeds.
+        """
+        config = self.config
+        restorer.restore("model", self.task_module.model)
+        average = self._ema(restorer)
+        if hasattr(self.task, "state_dict"):
+            restorer.restore("task", self.task)
+        schedules = Schedules(config.scheduler, plan, self.data.root, self.device, self.metric_objects.modes())
+        objectives = [
+            Objective(name, self._optimizer(name, module, schedules, restorer))
+            for name, module in self.task_module.objectives.items()
+        ]
+        eval_weights = self._eval_weights(objectives, restorer)
+        if kind_of(config.scheduler) == "plateau":
+            restorer.restore("plateau", schedules.plateau)
+        scaler = None
+        if config.precision == "fp16":
+            scaler = torch.amp.GradScaler(self.device.type)
+            restorer.restore("scaler", scaler)
+
+        # Only the user's own data or task can have a loss that is a mean over something other than the samples.
+        may_count_labels = self.data.kind == "custom" or kind_of(config.task) == "custom"
+        self.task_module.counts_labels = may_count_labels and self.micro_batching.largest < plan.batching.size
+        train_step = self._train_step(objectives, scaler, average, next_step)
+        models = {"": self.task_module}
+        if average:
+            models["_ema"] = average.averaged
+        if dry_run.has_single_sample(plan.batching, self.micro_batching):
+            dry_run.require_room_for_batch_norm(self.task_module, self.data.train, config.seed, self.device)
+        return Training(train_step, schedules, self.evaluator(models, plan, eval_weights), eval_weights)
+
+    def _new_task_module(self) -> TaskModule:
+        task_module = build_model.task_module(self.config, self.task, self.data, self.description)
+        if self.config.strategy == "fsdp":
+            strategies.shard(task_module, self.device, self.ranks)
+        return task_module
+
+    def _ema(self, restorer: Restorer) -> ema.Ema | None:
+        """Build and restore the moving average of the weights, if the config asks for one."""
+        decay = self.config.trainer.ema
+        if not decay:
+            return None
+        averaged = self._new_task_module()
+        restorer.restore("ema", averaged.model.requires_grad_(False))
+        in_fp32 = ema.fp32_averages(averaged.model, self.task_module.model)
+        if in_fp32 is not None and restorer.predates(ema.FP32_ENTRY):
+            console.warn(
+                "This run began with its EMA in bf16 or fp16, where small updates round to nothing. It stays so, to "
+                "keep the run's bits. A fork of it (fork=RUN) keeps the average in fp32."
+            )
+            in_fp32 = None
+        if in_fp32 is not None:
+            restorer.restore(ema.FP32_ENTRY, in_fp32)
+        return ema.Ema(averaged, self.task_module.model, decay, in_fp32)
+
+    def _optimizer(self, name: str | None, module: nn.Module, schedules: Schedules, restorer: Restorer) -> Optimizer:
+        """Build and restore one objective's optimizer, and then its scheduler, which is added to `schedules`."""
+        config = self.config
+        suffix = "" if name is None else f"_{name}"
+        optimizer = build_optimizer.optimizer(config.optimizer, module, self.data.root, self.step_options)
+        restorer.restore(f"optimizer{suffix}", optimizer)
+        if not restorer.resumed:
+            build_optimizer.start_momentum(optimizer)
+        if config.ipex:  # IPEX may copy the optimizer, so the scheduler comes after it
+            optimizer = ipex.optimize(module, optimizer, config.precision)
+            restorer.replace(f"optimizer{suffix}", optimizer)
+        if scheduler := schedules.add(optimizer):
+            restorer.restore(f"scheduler{suffix}", scheduler)
+            schedules.catch_up(scheduler, restorer.scheduler_lag())
+        return optimizer
+
+    def _eval_weights(self, objectives: list[Objective], restorer: Restorer) -> EvalWeights | None:
+        """Build the switch for optimizers that evaluate on other weights than they train on, if there are any."""
+        switching = [objective.optimizer for objective in objectives if has_modes(objective.optimizer)]
+        if not switching:
+            return None
+        eval_weights = EvalWeights(self.task_module.model, switching)
+        eval_weights.train()
+        if not restorer.predates(EVAL_WEIGHTS):
+            restorer.restore(EVAL_WEIGHTS, eval_weights)
+        return eval_weights
+
+    def _train_step(
+        self,
+        objectives: list[Objective],
+        scaler: torch.amp.GradScaler | None,
+        average: ema.Ema | None,
+        next_step: Callable[[], int],
+    ) -> TrainStep:
+        """Wrap the restored model for DDP and the compiler, and build the step around it."""
+        options = self.step_options
+        virtual = self.config.trainer.virtual_ranks
+        # Virtual ranks sum the gradients themselves, in a fixed order, so they need no DDP.
+        forward = strategies.wrap(self.task_module, "single" if virtual else options.strategy, options.compiled)
+        arguments = forward, self.task_module, objectives, options, self.ranks, self.heartbeat, scaler, average
+        if not virtual:
+            return TrainStep(*arguments)
+        from harness.training.parallel import virtual_ranks
+
+        virtual_ranks.require_fit(self.task_module)
+        self.ranks.broadcast(parameter.detach() for parameter in self.task_module.parameters())
+        return virtual_ranks.VirtualStep(*arguments, count=virtual, step=next_step)

@@ -1,4 +1,4 @@
-"""Evaluating a model on a split, with each sample counted once and no trace left on training."""
+"""This module evaluates a model on a split. It counts each sample once, and leaves no trace on training."""
 
 import contextlib
 import functools
@@ -31,10 +31,12 @@ from harness.training.tasks import Padded, TaskModule
 
 @dataclass
 class Evaluator:
-    models: Mapping[str, TaskModule]  # by what follows the split's name in a key
+    """This class decides when to evaluate, and computes the metrics of the model and its EMA over all ranks."""
+
+    models: Mapping[str, TaskModule]  # by the suffix of their metrics: "" for val/loss, "_ema" for val_ema/loss
     data: Splits
     settings: EvalConfig
-    sharing: MicroBatching
+    micro_batching: MicroBatching
     options: StepOptions
     heartbeat: Heartbeat
     objects: MetricObjects
@@ -42,30 +44,37 @@ class Evaluator:
     eval_weights: EvalWeights | None = None
 
     def is_due(self, step: int) -> bool:
+        """Return whether an evaluation follows this step: at the configured interval, and after the last step."""
         return self.plan is not None and (step == self.plan.total or self.plan.is_tick(step, self.settings.every_steps))
 
     def evaluate(self, step: int, best: BestTracker) -> tuple[dict[str, float], bool]:
-        """The metrics, and whether this is the last step. The test comes then, or throughout if there is no other."""
-        named, patience = self.data.named, self.settings.patience
-        metrics = self.validate() if "val" in named else {}
-        last = (
-            self.plan is None
-            or step == self.plan.total
-            or bool(patience and best.since_best_after(metrics) >= patience)
-        )
-        if "test" in named and self.settings.test and (last or "val" not in named):
+        """Return the metrics after this step, and whether the run ends here, by its length or for lack of patience.
+
+        The test split is evaluated only at that end, unless there is no validation split.
+        """
+        splits = self.data.named
+        patience = self.settings.patience
+        metrics = self.validate() if "val" in splits else {}
+        is_last = self.plan is None or step == self.plan.total
+        if patience and not is_last:
+            is_last = best.since_best_after(metrics) >= patience
+        if "test" in splits and self.settings.test and (is_last or "val" not in splits):
             metrics |= self.on("test")
-        return metrics, last
+        return metrics, is_last
 
     def batch_count(self) -> int:
+        """Return about how many batches an evaluation of all models on all splits would take."""
         samples = sum(split.length or 0 for name, split in self.data.named.items() if name != "train")
-        return len(self.models) * -(-samples // self.sharing.batch_size)
+        return len(self.models) * -(-samples // self.micro_batching.batch_size)
 
     def validate(self) -> dict[str, float]:
         return self.on("val")
 
     def require(self, watched: Mapping[str, str]) -> None:
-        """Find out on one batch whether validation gives the metrics that settings name."""
+        """Evaluate one batch, to fail early if a metric object is unusable or a `watched` metric does not exist.
+
+        `watched` maps each setting to the metric that it names.
+        """
         name = next((name for name in ("val", "test") if name in self.data.named), None)
         if self.objects and not name:
             raise InputError("eval.metrics needs validation or test data. Add data.val_fraction=0.1.")
@@ -76,63 +85,88 @@ class Evaluator:
             keys.require(setting, key, metrics)
 
     def on(self, name: str, most: int | None = None) -> dict[str, float]:
+        """Return each model's metrics on the named split, or on at `most` that many of its batches."""
+        metrics: dict[str, float] = {}
         with self.eval_weights.in_place() if self.eval_weights else contextlib.nullcontext():
-            found = {suffix: self._means(model, self.data.named[name], most) for suffix, model in self.models.items()}
-        return {f"{name}{suffix}/{key}": value for suffix, means in found.items() for key, value in means.items()}
+            for suffix, model in self.models.items():
+                means = self._means(model, self.data.named[name], most)
+                metrics |= {f"{name}{suffix}/{key}": value for key, value in means.items()}
+        return metrics
 
     def _means(self, model: TaskModule, split: Any, most: int | None) -> dict[str, float]:
-        ranks, device = self.sharing.ranks, self.options.device
+        """Return one model's metrics: the task's means, what it derives from them, and the metric objects' results."""
+        values = self._collect(model, split, most)
+        means = self._means_by_parts(values) if self.micro_batching.virtual else self._means_by_ranks(values)
+        if summarise := getattr(model.task, "summarise", None):
+            means |= {key: float(value) for key, value in summarise(means).items()}
+        if self.objects:
+            means |= self.objects.compute()
+        return means
+
+    def _collect(self, model: TaskModule, split: Any, most: int | None) -> dict[str, list[Any]]:
+        """Run the model over this rank's share of a split, and return each micro-batch's per-sample values by key."""
+        ranks = self.micro_batching.ranks
+        device = self.options.device
         seeder = functools.partial(Seeder, self.options.seed, "evaluation", devices=devices.seeders([device]))
-        found: dict[str, list[Any]] = defaultdict(list)
+        collected: dict[str, list[Any]] = defaultdict(list)
         ranks.broadcast(model.buffers())
         watching = self.objects.watching(model.model) if self.objects else contextlib.nullcontext()
         with self.heartbeat.patient(), dry_run.traceless(model), watching:
-            for number, batch in enumerate(itertools.islice(split.whole(self.sharing), most)):
+            for number, batch in enumerate(itertools.islice(split.whole(self.micro_batching), most)):
                 seeder(ranks.rank).reseed(number)
-                for part, (inputs, weight, _) in enumerate(batch, self.sharing.first_number):
-                    if self.sharing.virtual:
+                for part, (inputs, weight, _) in enumerate(batch, self.micro_batching.first_number):
+                    if self.micro_batching.virtual:
                         seeder(part).reseed(number)
                     with capabilities.autocast(device, self.options.precision):
                         values = model(inputs, evaluating=True)
-                    for key, value in values.items() if weight else ():
-                        found[key].append(value if isinstance(value, Padded) else _per_sample(key, value))
-                    if self.objects and weight:
+                    if not weight:  # a filler, which only keeps this rank in step with the others
+                        continue
+                    for key, value in values.items():
+                        collected[key].append(value if isinstance(value, Padded) else _per_sample(key, value))
+                    if self.objects:
                         self.objects.take(model.task, inputs)
                 if self.objects:
                     self.objects.update()
                 self.heartbeat.beat()
-        means = self._means_by_parts(found) if self.sharing.virtual else self._means_by_ranks(found)
-        if summarise := getattr(model.task, "summarise", None):
-            means |= {key: float(value) for key, value in summarise(means).items()}
-        return means | (self.objects.compute() if self.objects else {})
+        return collected
 
-    def _means_by_ranks(self, found: Mapping[str, list[Any]]) -> dict[str, float]:
-        sums = self.sharing.ranks.gather({key: _sum_and_count(parts) for key, parts in found.items()})
-        return {
-            key: sum(one[key][0] for one in sums if key in one) / max(1, sum(one[key][1] for one in sums if key in one))
-            for key in sums[0]
-        }
+    def _means_by_ranks(self, values: Mapping[str, list[Any]]) -> dict[str, float]:
+        """Return each key's mean, from one sum for each rank."""
+        of_ranks = self.micro_batching.ranks.gather({key: _sum_and_count(parts) for key, parts in values.items()})
+        means = {}
+        for key in of_ranks[0]:
+            totals, counts = zip(*(sums[key] for sums in of_ranks if key in sums), strict=True)
+            means[key] = sum(totals) / max(1, sum(counts))
+        return means
 
-    def _means_by_parts(self, found: Mapping[str, list[Any]]) -> dict[str, float]:
-        """Sorted, so that it does not matter which rank had which part."""
-        sums = self.sharing.ranks.gather({key: [_sum_and_count([one]) for one in found[key]] for key in found})
-        parts = {key: np.array([part for one in sums for part in one.get(key, ())]) for key in sums[0]}
-        return {key: float(np.sort(one[:, 0]).sum() / max(1, one[:, 1].sum())) for key, one in parts.items()}
+    def _means_by_parts(self, values: Mapping[str, list[Any]]) -> dict[str, float]:
+        """Return each key's mean from the sorted sums of all micro-batches: the same on any number of ranks."""
+        own_sums = {key: [_sum_and_count([part]) for part in parts] for key, parts in values.items()}
+        of_ranks = self.micro_batching.ranks.gather(own_sums)
+        means = {}
+        for key in of_ranks[0]:
+            totals, counts = np.array([pair for sums in of_ranks for pair in sums.get(key, ())]).T
+            means[key] = float(np.sort(totals).sum() / max(1, counts.sum()))
+        return means
 
 
 def _sum_and_count(parts: list[Any]) -> tuple[float, int]:
+    """Return the sum of the micro-batches' values, taken in float64 on the host, and their number."""
     values = _on_host(parts).double()
     return float(values.numpy().sum()), len(values)
 
 
 def _on_host(parts: list[Any]) -> torch.Tensor:
+    """Return the micro-batches' values as one vector on the CPU, without those for padding."""
     if not isinstance(parts[0], Padded):
         return torch.cat(parts).cpu()
-    values, counted = (torch.cat([one.flatten() for one in half]).cpu() for half in zip(*parts, strict=True))
+    values = torch.cat([part.values.flatten() for part in parts]).cpu()
+    counted = torch.cat([part.counted.flatten() for part in parts]).cpu()
     return values[counted]
 
 
 def _per_sample(key: str, value: torch.Tensor) -> torch.Tensor:
+    """Reduce a task's values to one float for each sample, by the mean over any further dimensions."""
     if not isinstance(value, torch.Tensor) or not value.dim():
         raise InputError(f"The task's evaluate method gave one {key} for a batch. Give one for each sample.")
     return value.float() if value.dim() == 1 else value.float().flatten(1).mean(1)

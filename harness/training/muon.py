@@ -1,4 +1,4 @@
-"""Muon for convolutional networks too. `torch.optim.Muon` takes only matrices, and no filters or biases."""
+"""This module has Muon in a form that suits convolutional networks. `torch.optim.Muon` takes no filters or biases."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,7 +10,11 @@ _QUINTIC = 3.4445, -4.7750, 2.0315  # Keller Jordan's coefficients, which lift s
 
 
 class Muon(torch.optim.Optimizer):
-    """Nesterov momentum, whose update to a matrix or a bank of filters is orthogonalized. Vectors take it as it is."""
+    """This optimizer is SGD with Nesterov momentum that orthogonalizes the update of each matrix or bank of filters.
+
+    Vectors get the plain update. `iterations` counts the Newton-Schulz steps. With `renormalize`, an orthogonalized
+    weight is first scaled so that its rows have a norm of 1 on average.
+    """
 
     def __init__(
         self,
@@ -28,8 +32,11 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            for weight in (one for one in group["params"] if one.grad is not None):
-                if "momentum_buffer" not in (state := self.state[weight]):
+            for weight in group["params"]:
+                if weight.grad is None:
+                    continue
+                state = self.state[weight]
+                if "momentum_buffer" not in state:
                     state["momentum_buffer"] = torch.zeros_like(weight)
                 velocity = state["momentum_buffer"].mul_(group["momentum"]).add_(weight.grad)
                 update = weight.grad.add(velocity, alpha=group["momentum"])
@@ -43,12 +50,12 @@ class Muon(torch.optim.Optimizer):
 
 
 def orthogonalized(matrix: Tensor, iterations: int) -> Tensor:
-    """Newton-Schulz: the same singular vectors, with singular values near 1."""
+    """Return a matrix with the same singular vectors and singular values near 1, by Newton-Schulz iteration."""
     if matrix.shape[0] > matrix.shape[1]:
         return orthogonalized(matrix.T, iterations).T.contiguous()
     first, third, fifth = _QUINTIC
-    near = matrix.float() / matrix.norm().clamp(min=1e-30)
+    estimate = matrix.float() / matrix.norm().clamp(min=1e-30)
     for _ in range(iterations):
-        gram = near @ near.T
-        near = torch.addmm(near, torch.addmm(gram, gram, gram, beta=third, alpha=fifth), near, beta=first)
-    return near.to(matrix.dtype)
+        gram = estimate @ estimate.T
+        estimate = torch.addmm(estimate, torch.addmm(gram, gram, gram, beta=third, alpha=fifth), estimate, beta=first)
+    return estimate.to(matrix.dtype)

@@ -1,4 +1,4 @@
-"""The length of a run, and its learning rates."""
+"""This module works out the length of a run, and builds and steps its learning rate schedulers."""
 
 import bisect
 import functools
@@ -28,23 +28,25 @@ warnings.filterwarnings("ignore", r"Seems like `optimizer.step\(\)` has been ove
 
 @dataclass(frozen=True)
 class Plan:
+    """This record says how many steps a run has in total, and after which of them an epoch ends."""
+
     batching: Batching
-    origin: Position
+    origin: Position  # where the run started, which for a fork is not step 0
     total: int
-    cursor: Cursor | None = None  # for a stream of unknown length, of whose epochs' ends only this knows
+    cursor: Cursor | None = None  # only for a stream of unknown length, whose epochs' ends cannot be computed
 
     @staticmethod
     def of(epochs: int, max_steps: int | None, batching: Batching, origin: Position) -> "Plan":
         return Plan(batching, origin, max_steps or batching.steps_by(epochs, origin))
 
     def epoch_at(self, step: int) -> int:
-        """How many epochs are over after `step` updates."""
+        """Return how many epochs are over after `step` updates."""
         if self.cursor:
             raise InputError("A stream without __len__ cannot be scheduled by epochs. Use scheduler.interval=step.")
         return self.batching.position(step, self.origin).epoch
 
     def is_tick(self, step: int, every_steps: int | None) -> bool:
-        """Whether something that happens so often, or else after each epoch, happens after this step."""
+        """Return whether something that recurs `every_steps`, or if that is None each epoch, follows this step."""
         if every_steps:
             return step % every_steps == 0
         if self.cursor:
@@ -54,26 +56,30 @@ class Plan:
 
     @functools.cached_property
     def _epoch_ends(self) -> tuple[int, int]:
+        """Return the step that ends the run's first epoch, and the number of steps in each later epoch."""
         return self.batching.steps_by(self.origin.epoch + 1, self.origin), self.batching.count()
 
 
 class Schedules:
-    """The schedulers of all the optimizers, made from `scheduler.*`."""
+    """This class builds a scheduler for each optimizer from `scheduler.*`, and steps them together."""
 
     def __init__(
         self, settings: dict[str, Any], plan: Plan, root: str, device: torch.device, modes: Mapping[str, str]
     ) -> None:
-        """`modes` are those of the metrics that know where they are best."""
-        if (key := plateau_monitor(settings)) and not settings["mode"]:
-            settings = {**settings, "mode": modes.get(key.partition("/")[2])}
-        self._settings, self._plan, self._root = settings, plan, root
+        """`modes` has "min" or "max" for the metrics that say where they are best."""
+        self._monitor = plateau_monitor(settings)
+        if self._monitor and not settings["mode"]:
+            settings = {**settings, "mode": modes.get(self._monitor.partition("/")[2])}
+        self._settings = settings
+        self._plan = plan
+        self._root = root
         self._schedulers: list[Any] = []
         self._by_epoch = kind_of(settings) == "custom" and settings["interval"] == "epoch"
-        self._monitor = plateau_monitor(settings)
+        # The running sum of a training metric that a plateau scheduler watches. Checkpoints hold it.
         self.plateau: dict[str, Any] = {"total": torch.zeros((), device=device), "steps": 0}
 
     def add(self, optimizer: Optimizer) -> Any:
-        """The optimizer's scheduler, or None if its learning rate never changes."""
+        """Build and return the optimizer's scheduler, or return None if its learning rate never changes."""
         if scheduler := _build(self._settings, optimizer, self._plan, self._root):
             self._schedulers.append(scheduler)
         return scheduler
@@ -84,84 +90,109 @@ class Schedules:
             self._step(scheduler, step)
 
     def _step(self, scheduler: Any, step: int) -> None:
+        """Advance one scheduler past `step`, in the way that its class expects. `watch` steps a plateau scheduler."""
         if self._monitor:
             return
-        if hasattr(scheduler, "step_update"):  # timm's, which take from both calls what they were set to go by
+        if hasattr(scheduler, "step_update"):  # timm's get both calls, and heed the one that they were set up for
             scheduler.step_update(step)
             if self._plan.is_tick(step, None):
                 scheduler.step(self._plan.epoch_at(step))
         elif not self._by_epoch or self._plan.is_tick(step, None):
             now = self._plan.epoch_at(step) if self._by_epoch else step
-            scheduler.step(*[now] * _needs_the_time(type(scheduler).step))
+            if _needs_argument(type(scheduler).step):
+                scheduler.step(now)
+            else:
+                scheduler.step()
 
     def catch_up(self, scheduler: Any, step: int) -> None:
+        """Advance a new scheduler through the first `step` steps, for a fork that starts after them."""
         for done in range(1, step + 1):
             self._step(scheduler, done)
 
     def watch(self, step: int, metrics: dict[str, Any], validate: Callable[[], dict[str, float]]) -> None:
-        """A plateau goes by a metric instead: a validation's, or the mean of a training one."""
-        if not (key := self._monitor):
+        """Step plateau schedulers when they are due, with a validation metric or the mean of a training metric.
+
+        `validate` is called if this step's `metrics` lack the validation metric.
+        """
+        key = self._monitor
+        if not key:
             return
-        plateau, of_training = self.plateau, key.startswith("train/")
-        if of_training:
+        plateau = self.plateau
+        is_training_metric = key.startswith("train/")
+        if is_training_metric:
             total = plateau["total"] + keys.require("scheduler.monitor", key, metrics)
             plateau.update(total=total, steps=plateau["steps"] + 1)
         if not self._plan.is_tick(step, self._settings["every_steps"]):
             return
-        if of_training:
+        if is_training_metric:
             measured = float(plateau["total"]) / plateau["steps"]
             plateau.update(total=torch.zeros_like(plateau["total"]), steps=0)
         else:
-            measured = (metrics if key in metrics else validate())[key]
+            measured = metrics[key] if key in metrics else validate()[key]
         for scheduler in self._schedulers:
             scheduler.step(measured)
 
 
 @functools.cache
-def _needs_the_time(method: Any) -> bool:
-    arguments = list(inspect.signature(method).parameters.values())[1:2]
-    return any(one.default is one.empty and one.kind is one.POSITIONAL_OR_KEYWORD for one in arguments)
+def _needs_argument(step_method: Any) -> bool:
+    """Return whether a scheduler's `step` method has a required argument, which is taken to be the epoch or step."""
+    arguments = list(inspect.signature(step_method).parameters.values())
+    if len(arguments) < 2:
+        return False
+    first = arguments[1]  # after self
+    return first.default is first.empty and first.kind is first.POSITIONAL_OR_KEYWORD
 
 
 def _build(settings: dict[str, Any], optimizer: Optimizer, plan: Plan, root: str) -> Any:
-    kind, options = kind_of(settings), options_of(settings)
+    """Build the scheduler that the settings describe, or return None for a constant rate without warm-up."""
+    kind = kind_of(settings)
+    options = options_of(settings)
     if kind == "constant" and not options["warmup_steps"]:
         return None
     try:
         if kind == "onecycle":
-            peaks = [group["lr"] for group in optimizer.param_groups]
-            return _one_cycle(optimizer, peaks, plan.total, options)
+            return _one_cycle(optimizer, plan.total, options)
         if kind == "plateau":
-            if not (options["mode"] or known_mode(options["monitor"])):
-                console.warn(
-                    f"The highest {options['monitor']} counts as the best. If lower is better: scheduler.mode=min"
-                )
-            mode = "max" if wants_highest(monitored(options["monitor"]), options["mode"]) else "min"
-            rest = {key: options[key] for key in ("factor", "patience", "threshold", "cooldown", "min_lr")}
-            return lr_scheduler.ReduceLROnPlateau(optimizer, mode, **rest)  # type: ignore[arg-type]
-        if kind != "custom":
-            return lr_scheduler.LambdaLR(optimizer, _factor(kind, options, plan))
-        del options["interval"]
-        lengths = {"total_steps": plan.total, "steps_per_epoch": plan.batching.count()}
-        options = {
-            key: lengths.get(value, value) if isinstance(value, str) else value for key, value in options.items()
-        }
-        built = targets.build("scheduler", options, root, optimizer)
+            return _plateau(optimizer, options)
+        if kind == "custom":
+            return _custom(optimizer, plan, options, root)
+        return lr_scheduler.LambdaLR(optimizer, _factor(kind, options, plan))
     except ValueError as problem:
         raise InputError(f"The scheduler refuses its settings: {problem}. Correct scheduler.*.") from None
+
+
+def _plateau(optimizer: Optimizer, options: dict[str, Any]) -> Any:
+    """Build ReduceLROnPlateau, and warn if it has to guess whether its metric should rise or fall."""
+    if not (options["mode"] or known_mode(options["monitor"])):
+        console.warn(f"The highest {options['monitor']} counts as the best. If lower is better: scheduler.mode=min")
+    mode = "max" if wants_highest(monitored(options["monitor"]), options["mode"]) else "min"
+    rest = {key: options[key] for key in ("factor", "patience", "threshold", "cooldown", "min_lr")}
+    return lr_scheduler.ReduceLROnPlateau(optimizer, mode, **rest)  # type: ignore[arg-type]
+
+
+def _custom(optimizer: Optimizer, plan: Plan, options: dict[str, Any], root: str) -> Any:
+    """Build the user's scheduler. An argument whose value is `total_steps` or `steps_per_epoch` gets that number."""
+    lengths = {"total_steps": plan.total, "steps_per_epoch": plan.batching.count()}
+    node = {key: lengths.get(value, value) if isinstance(value, str) else value for key, value in options.items()}
+    del node["interval"]
+    built = targets.build("scheduler", node, root, optimizer)
     if isinstance(built, lr_scheduler.ReduceLROnPlateau):
         raise InputError("ReduceLROnPlateau needs a metric to watch. Use scheduler=plateau.")
     return built
 
 
-def _one_cycle(optimizer: Optimizer, peaks: list[float], total: int, options: dict[str, Any]) -> Any:
-    if options["pct_start"] * total == 1:
+def _one_cycle(optimizer: Optimizer, total: int, options: dict[str, Any]) -> Any:
+    """Build OneCycleLR with each group's configured rate as its peak."""
+    if options["pct_start"] * total == 1:  # OneCycleLR would divide by zero
         raise ValueError(f"a rise over {options['pct_start']} of {total} steps has no length")
+    peaks = [group["lr"] for group in optimizer.param_groups]
     return lr_scheduler.OneCycleLR(optimizer, peaks, total_steps=total, **options)
 
 
 def _factor(kind: str, options: dict[str, Any], plan: Plan) -> Callable[[int], float]:
-    warmup, milestones = options["warmup_steps"], sorted(options.get("milestones", ()))
+    """Return the function that gives the rate's multiplier after so many steps: a warm-up, and then the decay."""
+    warmup = options["warmup_steps"]
+    milestones = sorted(options.get("milestones", ()))
 
     def factor(done: int) -> float:
         rising = min(1.0, (done + 1) / warmup) if warmup else 1.0
@@ -169,7 +200,8 @@ def _factor(kind: str, options: dict[str, Any], plan: Plan) -> Callable[[int], f
             passed = plan.epoch_at(done) if options["interval"] == "epoch" else done
             return rising * options["gamma"] ** bisect.bisect_right(milestones, passed)
         if kind in ("cosine", "linear") and done > warmup:
-            passed, span = done - warmup, plan.total - warmup
+            passed = done - warmup
+            span = plan.total - warmup
             height = (1 + math.cos(math.pi * passed / span)) / 2 if kind == "cosine" else 1 - passed / span
             return options["min_factor"] + (1 - options["min_factor"]) * height
         return rising
@@ -178,11 +210,12 @@ def _factor(kind: str, options: dict[str, Any], plan: Plan) -> Callable[[int], f
 
 
 def plateau_monitor(settings: dict[str, Any]) -> str | None:
+    """Return the key of the metric that a plateau scheduler watches, or None for any other scheduler."""
     return monitored(settings["monitor"]) if kind_of(settings) == "plateau" else None
 
 
 def depends_on_length(settings: dict[str, Any], step: int) -> bool:
-    """Whether the learning rates up to `step` would have been different in a run of another length."""
+    """Return whether the learning rates up to `step` would have been different in a run of another length."""
     kind = kind_of(settings)
     return (
         kind == "onecycle"

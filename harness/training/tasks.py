@@ -1,4 +1,4 @@
-"""What to compute. A task gives losses and metrics, and the trainer does everything else."""
+"""This module defines the built-in tasks. A task computes losses and metrics, and the trainer does everything else."""
 
 import math
 from collections.abc import Mapping
@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from harness.data import transfer
 from harness.runtime import torch_private
 from harness.runtime.errors import InputError
 
@@ -17,26 +18,34 @@ _PADDING = -100  # the label that cross_entropy ignores
 
 
 class Task(Protocol):
-    """A task with several objectives also has `objectives`: for each name, the submodule that it trains."""
+    """A task says what to compute from a model and a batch.
+
+    One with several objectives also has `objectives`, which gives for each name the submodule that it trains.
+    """
 
     def loss(self, model: Any, batch: Any, objective: str | None) -> Mapping[str, Tensor]:
-        """Named means over the batch, of which `loss` is minimised.
+        """Return named means over the batch, of which `loss` is minimised.
 
         If that is no mean over the samples, `mean_over` says how many tokens, or how much weight, it is a mean over.
         """
 
     def evaluate(self, model: Any, batch: Any) -> Mapping[str, Tensor]:
-        """Named values with one entry for each sample."""
+        """Return named values with one entry for each sample."""
 
 
 class Padded(NamedTuple):
-    """Values of which only some count. Picking those out makes the host wait for the device, so it is done last."""
+    """This record holds values together with a mask of those that count.
+
+    Applying the mask makes the host wait for the device, so it is left until the end of an evaluation.
+    """
 
     values: Tensor
     counted: Tensor
 
 
 class Classify:
+    """This task minimises cross-entropy and reports accuracy. A label is a class number or class probabilities."""
+
     def __init__(self, label_smoothing: float = 0.0) -> None:
         self._smoothing = label_smoothing
 
@@ -47,6 +56,7 @@ class Classify:
         return {key: values[counted] for key, (values, counted) in self._padded(model, batch).items()}
 
     def _padded(self, model: nn.Module, batch: Any) -> dict[str, Padded]:
+        """Return what `evaluate` does, but with the padding masked and not yet removed."""
         logits, labels = _logits_and_labels(model, batch)
         losses = F.cross_entropy(logits, labels, reduction="none")
         classes = labels.argmax(1) if labels.is_floating_point() else labels
@@ -55,6 +65,8 @@ class Classify:
 
 
 class Regress:
+    """This task minimises the mean squared error."""
+
     def loss(self, model: nn.Module, batch: Any, objective: str | None) -> dict[str, Tensor]:
         return {"loss": F.mse_loss(*_aligned(_outputs(model, batch), target_of(batch)))}
 
@@ -62,14 +74,18 @@ class Regress:
         return {"loss": F.mse_loss(*_aligned(_outputs(model, batch), target_of(batch)), reduction="none")}
 
     def for_metrics(self, output: Any, batch: Any) -> tuple[Tensor, Tensor]:
+        """Return `(outputs, targets)` in one shape, as vectors if there is one value for each sample."""
         outputs, targets = _aligned(logits_of(output), target_of(batch))
-        return outputs.squeeze(-1) if outputs.dim() > 1 else outputs, targets.squeeze(
-            -1
-        ) if outputs.dim() > 1 else targets
+        if outputs.dim() > 1:
+            return outputs.squeeze(-1), targets.squeeze(-1)
+        return outputs, targets
 
 
 class CausalLm:
-    """A batch is tokens, a pair of inputs and their next tokens, or transformers' dict with `input_ids`."""
+    """This task predicts each next token, and reports perplexity.
+
+    A batch is tokens, a pair of inputs and their next tokens, or transformers' dict with `input_ids`.
+    """
 
     def loss(self, model: nn.Module, batch: Any, objective: str | None) -> dict[str, Tensor]:
         logits, labels = self.for_metrics(self._call(model, batch), batch)
@@ -83,45 +99,52 @@ class CausalLm:
         return {"loss": Padded(losses, labels.flatten() != _PADDING)}
 
     def summarise(self, means: Mapping[str, float]) -> dict[str, float]:
+        """Derive the perplexity from a split's mean loss, capped so that it cannot overflow."""
         return {"perplexity": math.exp(min(means["loss"], 700))}
 
     def _call(self, model: nn.Module, batch: Any) -> Any:
+        """Run the model on the batch without its labels, so that it computes no loss of its own."""
         if isinstance(batch, Mapping):
             return model(**{key: value for key, value in batch.items() if key != "labels"})
         return model((batch if isinstance(batch, Tensor) else batch[0]).long())
 
     def for_metrics(self, output: Any, batch: Any) -> tuple[Tensor, Tensor]:
-        """The logits at each position, and the token that follows it."""
+        """Return the logits at each position, and the token that follows each position."""
         if isinstance(batch, list | tuple) and len(batch) > 1:
             return logits_of(output), batch[1].long()
         if isinstance(batch, Mapping):
             tokens = batch.get("labels", batch["input_ids"])
-            if (real := batch.get("attention_mask")) is not None:  # nothing is predicted for padding, or from it
-                tokens = tokens.masked_fill((real == 0) | (F.pad(real, (1, -1)) == 0), _PADDING)
+            mask = batch.get("attention_mask")
+            if mask is not None:  # nothing is predicted for padding, or from it
+                follows_padding = F.pad(mask, (1, -1)) == 0
+                tokens = tokens.masked_fill((mask == 0) | follows_padding, _PADDING)
         else:
             tokens = batch if isinstance(batch, Tensor) else batch[0]
         return logits_of(output), F.pad(tokens.long(), (-1, 1), value=_PADDING)
 
 
 def logits_of(output: Any) -> Any:
-    """transformers' models wrap theirs."""
+    """Return a model's logits, taking them out of the object in which transformers' models wrap them."""
     return output if isinstance(output, Tensor) else getattr(output, "logits", output)
 
 
 def target_of(batch: Any) -> Tensor:
+    """Return a batch's target: its second item, or in a dict its `labels`, `label` or `target`."""
     if not isinstance(batch, Mapping):
         return batch[1]
-    if (key := next((key for key in _TARGETS if key in batch), None)) is None:
-        raise InputError(f"The batch has {', '.join(map(str, batch))}, and no target. Name that `labels`.")
-    return batch[key]
+    for key in _TARGETS:
+        if key in batch:
+            return batch[key]
+    raise InputError(f"The batch has {', '.join(map(str, batch))}, and no target. Name that `labels`.")
 
 
 def output_and_target(output: Any, batch: Any) -> tuple[Any, Any]:
-    """What a metric object is given, unless the task has a `for_metrics` of its own."""
+    """Return the pair that a metric object is given, if the task has no `for_metrics` of its own."""
     return logits_of(output), target_of(batch)
 
 
 def _outputs(model: nn.Module, batch: Any) -> Tensor:
+    """Run the model on a batch's inputs, and return its logits."""
     if isinstance(batch, Mapping):
         return logits_of(model(**{key: value for key, value in batch.items() if key not in _TARGETS}))
     inputs = batch[0]
@@ -131,13 +154,14 @@ def _outputs(model: nn.Module, batch: Any) -> Tensor:
 
 
 def _logits_and_labels(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+    """Return the model's logits, and the labels in the dtype that `cross_entropy` needs for their kind."""
     logits, labels = _outputs(model, batch), target_of(batch)
     probabilities = labels.is_floating_point() and labels.shape == logits.shape
     return logits, labels.float() if probabilities else labels.long()
 
 
 def _aligned(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Give both one shape and dtype. Broadcasting (N, 1) against (N,) would train on nonsense."""
+    """Return outputs and targets in one shape and dtype. Broadcasting (N, 1) against (N,) would train on nonsense."""
     if outputs.shape == targets.shape and outputs.dtype == targets.dtype == torch.float32:
         return outputs, targets
     if outputs.numel() != targets.numel():
@@ -150,7 +174,7 @@ def _aligned(outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class Gan:
-    """The non-saturating loss."""
+    """This task trains a discriminator and then a generator in each step, with the non-saturating loss."""
 
     objectives = ("discriminator", "generator")
 
@@ -159,8 +183,8 @@ class Gan:
         fake = model.generator(torch.randn(len(real), model.latent, device=real.device))
         if objective == "generator":
             return {"loss": F.softplus(-model.discriminator(fake)).mean()}
-        judged = F.softplus(-model.discriminator(real)) + F.softplus(model.discriminator(fake.detach()))
-        return {"loss": judged.mean()}
+        losses = F.softplus(-model.discriminator(real)) + F.softplus(model.discriminator(fake.detach()))
+        return {"loss": losses.mean()}
 
     def evaluate(self, model: Any, batch: Any) -> dict[str, Tensor]:
         real = batch[0] if isinstance(batch, list | tuple) else batch
@@ -168,8 +192,9 @@ class Gan:
 
 
 def _objectives(task: Task, model: nn.Module) -> dict[str | None, nn.Module]:
-    """For each objective, in order, the part of the model that it trains."""
-    if not (named := getattr(task, "objectives", None)):
+    """Return the part of the model that each objective trains, in order. A task without any trains it all."""
+    named = getattr(task, "objectives", None)
+    if not named:
         return {None: model}
     paths = dict(named) if isinstance(named, Mapping) else {name: name for name in named}
     try:
@@ -179,7 +204,7 @@ def _objectives(task: Task, model: nn.Module) -> dict[str | None, nn.Module]:
 
 
 class TaskModule(nn.Module):
-    """A task bound to a model. DDP, FSDP and the compiler wrap this, so they see all that the task does."""
+    """This module binds a task to a model. DDP, FSDP and the compiler wrap it, so they see all that the task does."""
 
     def __init__(self, model: nn.Module, task: Task) -> None:
         super().__init__()
@@ -192,22 +217,31 @@ class TaskModule(nn.Module):
         self._evaluate: Any = task._padded if type(task) is Classify else getattr(task, "evaluate", None)
 
     def _denominator(self, batch: Any, loss: Tensor) -> Tensor | None:
+        """Return how many labels, or how much class weight, the loss is a mean over, or None if that is unknown."""
         if type(self.task) is Classify:
-            return None if (labels := target_of(batch)).is_floating_point() else (labels != _PADDING).sum()
+            labels = target_of(batch)
+            return None if labels.is_floating_point() else (labels != _PADDING).sum()
         return None if torch.compiler.is_compiling() else torch_private.cross_entropy_denominator(loss)
 
     def forward(self, batch: Any, objective: str | None = None, evaluating: bool = False) -> dict[str, Tensor]:
+        """Return the task's loss and other values as tensors, or with `evaluating` its per-sample values."""
         if evaluating and self._evaluate:
             return dict(self._evaluate(self.model, batch))
         values = self._loss(self.model, batch, objective)
         loss = values.get("loss") if isinstance(values, (dict, Mapping)) else None
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise InputError('A task\'s loss method must return {"loss": one number as a tensor, ...}.')
-        if self.counts_labels and MEAN_OVER not in values and (found := self._denominator(batch, loss)) is not None:
-            values = {**values, MEAN_OVER: found}
+        if self.counts_labels and MEAN_OVER not in values:
+            denominator = self._denominator(batch, loss)
+            if denominator is not None:
+                values = {**values, MEAN_OVER: denominator}
         if len(values) == 1:
             return {"loss": loss}
-        return {
-            key: value if key == "loss" else torch.as_tensor(value, device=loss.device).detach()
-            for key, value in values.items()
-        }
+        return {key: value if key == "loss" else _detached_on(loss.device, value) for key, value in values.items()}
+
+
+def _detached_on(device: torch.device, value: Any) -> Tensor:
+    """Return a value that a task logs as a tensor on the device, without its gradient."""
+    if type(value) in (int, float) or (isinstance(value, Tensor) and value.device == device):
+        return torch.as_tensor(value, device=device).detach()
+    return transfer.tensor_to(torch.as_tensor(value), device).detach()  # NumPy's numbers are float64

@@ -336,3 +336,46 @@ def doubles_in_memory(count):
 class FlowOfDoubles(Flow):
     def __init__(self, count):
         self.samples = Doubles(count)
+
+
+class AllHalf(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Flatten(), nn.Linear(192, 4))
+        self.bfloat16()
+
+    def forward(self, x):
+        return super().forward(x.bfloat16()).float()
+
+
+def without_fp32_averages():
+    """Keep an EMA in the model's dtype, as the first releases did."""
+    from harness.training import ema
+
+    ema.fp32_averages = lambda *_: None
+
+
+def note(what):
+    with open("watched", "a") as file:
+        print(os.getpid(), what, file=file)
+
+
+class Watched(Net):
+    """Notes how it is used, and runs out of memory on more than EVALUATION_FITS samples of an evaluation."""
+
+    def __init__(self):
+        super().__init__(norm=False)
+
+    def forward(self, x):
+        logits = super().forward(x)
+        if self.training:
+            logits.register_hook(lambda gradient: note("scaled gradient") if gradient.abs().max() > 10 else None)
+        elif len(x) > int(os.environ.get("EVALUATION_FITS", len(x))):
+            raise torch.OutOfMemoryError("Tried to allocate 1.00 GiB")
+        elif self.calls:
+            note("evaluated the model" if self.head.weight.requires_grad else "evaluated the EMA")
+        return logits
+
+
+def mark_compiled():
+    """Note each call of what was given to the compiler, and spare the time of compiling it."""
+    torch.compile = lambda module, **_: lambda *arguments: note("compiled") or module(*arguments)

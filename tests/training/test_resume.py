@@ -13,6 +13,7 @@ from support import (
     TINY,
     Command,
     assert_same,
+    assert_same_training,
     column,
     harness,
     kept,
@@ -104,9 +105,9 @@ def test_the_worker_count_changes_no_bit(straight):
 
 def test_evaluation_logging_and_checkpoints_change_no_bit(straight):
     tiny("rebinding", "model._target_=mine.Rebinding", "eval.every_steps=2")
-    assert_same("rebinding", straight("model._target_=mine.Rebinding"))
+    assert_same_training("rebinding", straight("model._target_=mine.Rebinding"))
     tiny("run", "eval.every_steps=2", "checkpoint.every_steps=1", "log.tensorboard=false", "recovery.enabled=false")
-    assert_same("run", straight())
+    assert_same_training("run", straight())
 
 
 def test_another_seed_gives_other_bits(straight):
@@ -118,7 +119,8 @@ def test_a_run_that_is_extended_equals_the_longer_run(first, straight):
     recipe = RECIPES["plateau"]
     tiny("run", *recipe, first)
     tiny("run", *recipe)
-    assert_same("run", straight(*recipe))
+    compare = assert_same if "epochs" in first else assert_same_training  # an end in mid-epoch adds an evaluation
+    compare("run", straight(*recipe))
 
 
 def test_epochs_csv_is_that_of_the_uninterrupted_run(straight):

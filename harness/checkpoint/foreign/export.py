@@ -42,7 +42,7 @@ def _write_safetensors(weights: dict[str, Any], manifest: Manifest, path: Path) 
     path.touch()
     mode = path.stat().st_mode
     safetensors.torch.save_file(weights, path, {"format": "pt", "step": str(manifest.step)})
-    path.chmod(mode)  # safetensors ignores the umask
+    files.set_mode(path, mode)  # safetensors ignores the umask
 
 
 def _tutorial_layout(source: CheckpointReader, manifest: Manifest, weights: dict[str, Any]) -> dict[str, Any]:

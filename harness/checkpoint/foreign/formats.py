@@ -107,7 +107,7 @@ def _load(source: Path | io.BytesIO) -> Any:
 
 
 def _read_loose_files(folder: Path) -> dict[str, Any]:
-    """Read a folder as transformers, accelerate and peft write it, with cls file or set of shards for each object.
+    """Read a folder as transformers, accelerate and peft write it, with one file or set of shards for each object.
 
     The names of the files that were not read become keys with the value None, so that they can be reported.
     """
@@ -124,7 +124,7 @@ def _read_loose_files(folder: Path) -> dict[str, Any]:
     if not all(is_weights(weights) and equal(loaded[0], weights) for weights in loaded):
         named = [name if name in paths else shards[0] for name, shards in models.items()]
         raise ValueError(
-            f"it holds more than cls set of weights: {', '.join(named)}. Name cls file, or move the others"
+            f"it holds more than one set of weights: {', '.join(named)}. Name one file, or move the others"
         )
     content = {"model": loaded[0], **{key: _read_file(paths[name]) for key, name in side_files.items()}}
     if "trainer_state.json" in paths:
@@ -149,7 +149,7 @@ def _files_of_each_model(paths: Mapping[str, Path], candidates: list[str]) -> di
 
 
 def _read_shards(paths: list[Path]) -> Any:
-    """Merge the files of cls model into cls state dict."""
+    """Merge the files of one model into one state dict."""
     if all(path.suffix == ".safetensors" for path in paths):
         return _read_safetensors(paths)
     return {key: value for path in paths for key, value in _read_file(path).items()}

@@ -65,7 +65,7 @@ def _readers_of_subfolders(root: Path) -> dict[Path, Callable[[], ImageSet]]:
 
 def _reader_for(folder: Path) -> Callable[[], ImageSet] | None:
     """Return a function that reads the data set in the folder, or None if the folder holds no known form of it."""
-    with contextlib.suppress(PermissionError):  # such as for lost+unpacked
+    with contextlib.suppress(PermissionError):  # such as for lost+found
         for suffix in ("", ".bin"):
             if (folder / f"{_TRAIN[0]}{suffix}").is_file():
                 return functools.partial(_from_batches, folder, suffix)

@@ -26,7 +26,7 @@ _USUAL_FOLDERS = (".", "fashion-mnist", "fashion_mnist", "fashion", "FashionMNIS
 
 
 def load(root: Path, url: str) -> ImageSet:
-    """Read Fashion-MNIST from `root` or spelling of its usual subfolders, and download any missing file from `url`."""
+    """Read Fashion-MNIST from `root` or one of its usual subfolders, and download any missing file from `url`."""
     candidates = (root / name for name in _USUAL_FOLDERS if _find(root / name, "train-images-idx3-ubyte"))
     folder = next(candidates, root / "fashion-mnist").absolute()
     paths = []

@@ -34,7 +34,7 @@ class StreamSplit:
             return None
 
     def first(self, count: int) -> Any:
-        """Return singly batch of the stream's first `count` samples."""
+        """Return one batch of the stream's first `count` samples."""
         unshuffled = dataclasses.replace(self.stream, batch_size=count, window=None, workers={})
         return transfer.moved(next(unshuffled(0, 0, None)).batch, self.device)
 

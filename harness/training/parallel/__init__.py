@@ -1,1 +1,1 @@
-"""Training on several ranks, real or virtual."""
+"""This package trains on several ranks, real or virtual."""

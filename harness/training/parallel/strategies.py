@@ -1,4 +1,4 @@
-"""Spreading a model over the ranks."""
+"""This module wraps a model for DDP or the compiler, or shards it with FSDP."""
 
 import inspect
 from collections import Counter
@@ -14,7 +14,7 @@ from harness.training.tasks import TaskModule
 
 
 def shard(task_module: TaskModule, device: torch.device, ranks: Ranks) -> None:
-    """FSDP2, in place. Each item of a Sequential or ModuleList is gathered by itself; the rest together."""
+    """Shard a model in place with FSDP2. Each item of a Sequential or ModuleList is one unit, and the rest another."""
     shards.require_support()
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -23,16 +23,19 @@ def shard(task_module: TaskModule, device: torch.device, ranks: Ranks) -> None:
     everywhere = _uses(task_module)
     for block in _blocks(task_module):
         inside = _uses(block)
-        if inside and all(count == everywhere[one] for one, count in inside.items()):  # none is tied outside
+        tied_outside = any(count != everywhere[parameter_id] for parameter_id, count in inside.items())
+        if inside and not tied_outside:
             fully_shard(block, mesh=mesh, reshard_after_forward=True)
     fully_shard(task_module, mesh=mesh, reshard_after_forward=True)
 
 
 def _uses(module: nn.Module) -> Counter[int]:
+    """Count under how many names each parameter appears in a module, by the parameter's id."""
     return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the outermost items of Sequentials and ModuleLists that are not containers themselves."""
     for child in module.children():
         listed = isinstance(module, nn.Sequential | nn.ModuleList)
         if listed and not isinstance(child, nn.Sequential | nn.ModuleList | nn.ModuleDict):
@@ -42,11 +45,13 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def wrap(task_module: TaskModule, strategy: str, compiled: bool) -> Any:
+    """Return what to call for a forward pass: the task module, inside DDP and the compiler if they are asked for."""
     forward = _replicate(task_module) if strategy == "ddp" else task_module
     return torch.compile(forward, dynamic=False) if compiled else forward
 
 
 def _replicate(task_module: TaskModule) -> nn.Module:
+    """Wrap the module in DDP, set up so that a resumed run sums its gradients in the same order."""
     ddp = nn.parallel.DistributedDataParallel
     # The step shares the buffers itself. The option that tells DDP so has been renamed.
     renamed = "forward_sync_buffers" in inspect.signature(ddp).parameters

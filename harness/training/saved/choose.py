@@ -10,6 +10,7 @@ from harness.checkpoint.reader import CheckpointReader
 from harness.record import checkpoints
 from harness.record.folder import RunFolder, refuse_folder_of_runs
 from harness.remote import mirrored
+from harness.remote.locate import locate
 from harness.runtime import console, urls
 from harness.runtime.errors import InputError, RunError
 
@@ -44,7 +45,7 @@ def _in_mirror(url: str, best: bool) -> CheckpointReader:
     url, step = mirrored.split(url)
     if best and step is not None:
         raise InputError("--best chooses among a run's checkpoints. Name the run.")
-    run = mirrored.run_at(url, mirrored.Wanted(checkpoints="best" if best else "newest", up_to=step))
+    run = locate(url, mirrored.Wanted(checkpoints="best" if best else "newest", up_to=step))
     if step is not None and step not in store.steps(run.checkpoints):
         raise InputError(f"{url} has no checkpoint of step {step}. To list them: {console.command('status', url)}")
     return _of_run(run, best=False)

@@ -1,7 +1,9 @@
-"""`eval`: the metrics of saved weights, outside any run."""
+"""This module implements `eval`, which computes the metrics of saved weights outside any run."""
 
 import dataclasses
 from pathlib import Path
+
+from torch import nn
 
 from harness.checkpoint.foreign import layouts
 from harness.checkpoint.reader import CheckpointReader
@@ -12,42 +14,46 @@ from harness.runtime.hardware import devices
 from harness.runtime.heartbeat import Heartbeat
 from harness.runtime.ranks import Ranks
 from harness.training import build, preflight
-from harness.training.evaluation import Evaluator
-from harness.training.inputs import datasets
-from harness.training.inputs.micro_batches import MicroBatching
-from harness.training.metric_objects import MetricObjects
 from harness.training.saved.weights import load_for_evaluation, load_weights
-from harness.training.step import StepOptions
 
 
 def evaluate_checkpoint(config: Config, source: Path | CheckpointReader) -> dict[str, float]:
+    """Return the validation and test metrics of a checkpoint's model and EMA, or of another program's file."""
     config = dataclasses.replace(config, strategy="single", ipex=False)
     device = preflight.device_for(config, Ranks(), Heartbeat())
     config = preflight.with_precision(config, device)
-    found = source if isinstance(source, CheckpointReader) else None
-    entries = {"": "model", **({"_ema": "ema"} if found and found.kinds.get("ema") == "module" else {})}
+    checkpoint = source if isinstance(source, CheckpointReader) else None
+    entries = {"": "model"}  # by the suffix of their metrics
+    if checkpoint and checkpoint.kinds.get("ema") == "module":
+        entries["_ema"] = "ema"
     metrics: dict[str, float] = {}
     with devices.numerics(config.trainer.deterministic, preflight.threads(config, device, {}, Ranks())):
-        data = datasets.load(config, device, config.run.data_version)
-        task = build.task(config.task, config.model, data, config.seed)
+        parts = build.parts(config, device)
+        task = parts.task
         if not hasattr(task, "evaluate"):
             raise InputError("The task has no evaluate method, so there is nothing to evaluate. Give it one.")
-        task_module, options = build.task_module(config, task, data), StepOptions.of(config, device)
-        sharing = MicroBatching.of(config, Ranks())
-        objects = MetricObjects(config.eval.metrics or {}, data.root, device, Ranks())
-        if found and "task" in found.kinds and hasattr(task, "load_state_dict"):
-            task.load_state_dict(found.value("task"))
-        if not (names := [name for name in data.named if name != "train"]):
+        task_module = parts.task_module
+        if checkpoint and "task" in checkpoint.kinds and hasattr(task, "load_state_dict"):
+            task.load_state_dict(checkpoint.value("task"))
+        split_names = [name for name in parts.data.named if name != "train"]
+        if not split_names:
             console.say("There is no validation or test data, so these metrics are of the training data.")
+            split_names = ["train"]
         for suffix, entry in entries.items():
-            if isinstance(source, Path):
-                load_weights(task_module.model, layouts.read(source).weights, [])
-            elif source.manifest.notes.optimizer:
-                load_for_evaluation(task_module.model, source, entry)
-            else:  # a script's, whose model may have another name and other prefixes
-                given = source.value(entry) if suffix else layouts.of_checkpoint(source, weights_only=True).weights
-                load_weights(task_module.model, given, [])
-            evaluator = Evaluator({suffix: task_module}, data, config.eval, sharing, options, Heartbeat(), objects)
-            for name in names or ["train"]:
+            _load(task_module.model, source, entry)
+            evaluator = parts.evaluator({suffix: task_module})
+            for name in split_names:
                 metrics |= evaluator.on(name)
     return metrics
+
+
+def _load(model: nn.Module, source: Path | CheckpointReader, entry: str) -> None:
+    """Load the "model" or "ema" weights, from another program's file or from a trainer's or a script's checkpoint."""
+    if isinstance(source, Path):
+        load_weights(model, layouts.read(source).weights, [])
+    elif source.manifest.notes.optimizer:  # only the trainer notes these settings
+        load_for_evaluation(model, source, entry)
+    elif entry == "ema":
+        load_weights(model, source.value(entry), [])
+    else:  # a script's model may be tracked under another name, and have other prefixes
+        load_weights(model, layouts.of_checkpoint(source, weights_only=True).weights, [])

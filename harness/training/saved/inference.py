@@ -1,4 +1,4 @@
-"""Using a trained model: `harness.load`, and `predict`."""
+"""This module puts a trained model to use, for `harness.load` and for `predict`."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -15,6 +15,7 @@ from harness.config.groups import GROUPS
 from harness.config.schema import Config
 from harness.config.settings import is_own_loop, kind_of, options_of
 from harness.config.validate import validate
+from harness.data import transfer
 from harness.data.builtin import cifar10, fashion_mnist, features, folders, tables
 from harness.data.builtin.images import Images, Labelled
 from harness.record import recipe
@@ -23,13 +24,17 @@ from harness.runtime import console, seeding
 from harness.runtime.errors import InputError
 from harness.runtime.hardware import devices
 from harness.training import build, tasks
-from harness.training.inputs import datasets
 from harness.training.inputs.splits import Description
 from harness.training.saved import choose, weights
+
+# A batch of new inputs, after the cells that identify each of them in the output.
+_Inputs = tuple[list[list[Any]], torch.Tensor]
 
 
 @dataclass(frozen=True)
 class Trained:
+    """This record holds a trained model, and what is needed to prepare inputs for it and to name its outputs."""
+
     model: nn.Module
     config: Config
     data: Description
@@ -37,62 +42,85 @@ class Trained:
 
 
 def load(path: str | os.PathLike[str], best: bool = False, ema: bool = False, device: Any = "cpu") -> nn.Module:
-    """The trained model of a run, or of one of its checkpoints, in eval mode."""
+    """Return the trained model of a run, or of one of its checkpoints, in eval mode.
+
+    `best` takes the run's best checkpoint in place of its newest, and `ema` takes the averaged weights.
+    """
     return trained(path, best, ema, str(device)).model
 
 
 def trained(path: str | os.PathLike[str], best: bool, ema: bool, device: str) -> Trained:
-    source, where = choose.checkpoint_at(os.fspath(path), best), devices.resolve(device)
-    if source is None or (folder := locate.run_around(path)) is None:
+    """Build the model of the run at `path` from that run's config, and load the chosen weights into it."""
+    source = choose.checkpoint_at(os.fspath(path), best)
+    target_device = devices.resolve(device)
+    folder = None if source is None else locate.run_around(path)
+    if source is None or folder is None:
         raise InputError(f"{path} is neither a run nor a checkpoint inside one. Name one of those.")
-    if is_own_loop(settings := recipe.settings_of(folder)):
-        how = console.command("export", path, "-o", "model.safetensors")
-        raise InputError(f"Only its script knows how to build the model of {folder}. For its weights: {how}")
+    settings = recipe.settings_of(folder)
+    if is_own_loop(settings):
+        command = console.command("export", path, "-o", "model.safetensors")
+        raise InputError(f"Only its script knows how to build the model of {folder}. For its weights: {command}")
     if ema and "ema" not in source.kinds:
         raise InputError(f"{folder} has no EMA weights. Train with trainer.ema=0.999, or do not ask for them.")
-    config, notes = validate(settings), source.manifest.notes
-    with seeding.preserved():
+    config = validate(settings)
+    notes = source.manifest.notes
+    with seeding.preserved():  # building reseeds the generators, which belong to the caller
         if notes.description:
-            data = Description(**notes.description)
-        else:  # an older run, whose data has to tell
-            data = datasets.load(config, devices.CPU, notes.data_version).describe(kind_of(config.model) != "custom")
-        model = build.model(config.model, data, config.data["root"], config.seed, where, pretrained=False)
+            description = Description(**notes.description)
+        else:  # an older checkpoint has none, so the data has to be loaded
+            description = build.parts(config, devices.CPU, data_version=notes.data_version).description
+        model = build.parts(config, target_device).bare_model(description)
     weights.load_for_evaluation(model, source, "ema" if ema else "model")
-    return Trained(model.to(where).eval(), config, data, where)
+    return Trained(model.to(target_device).eval(), config, description, target_device)
 
 
 def predict(run: Trained, paths: Sequence[Path]) -> Iterator[list[Any]]:
-    """A header, and then a line for each image or each row."""
-    kind, classes = kind_of(run.config.data), run.data.classes
+    """Yield the lines of a table of predictions: a header, and then one line for each image or CSV row."""
+    kind = kind_of(run.config.data)
+    classes = run.data.classes
     options = GROUPS["data"][kind](**options_of(run.config.data))
-    if not isinstance(options, groups.Csv | groups.Images | groups.ImageFolder):
+    if isinstance(options, groups.Csv):
+        header = ["file", "row", "prediction"]
+        batches = _rows(run, options, paths)
+    elif isinstance(options, groups.Images | groups.ImageFolder):
+        header = ["file", "prediction"]
+        batches = _images(run, options, paths)
+    else:
         raise InputError(f"predict cannot know how to prepare inputs for data={kind}. In Python, use harness.load.")
-    where = ["file", "row"] if kind == "csv" else ["file"]
-    batches = (_rows if kind == "csv" else _images)(run, options, paths)
-    yield [*where, "prediction", *(["probability", *(f"p({name})" for name in classes)] if classes else [])]
+    if classes:
+        header += ["probability", *(f"p({name})" for name in classes)]
+    yield header
     with torch.no_grad():
-        for names, inputs in batches:
-            outputs = tasks.logits_of(run.model(inputs.to(run.device))).float().cpu()
-            for name, values in zip(names, outputs[:, : len(classes)].softmax(1) if classes else outputs, strict=True):
+        for origins, inputs in batches:
+            outputs = tasks.logits_of(run.model(transfer.tensor_to(inputs, run.device))).float().cpu()
+            if classes:  # a model may have more outputs than the data has classes
+                outputs = outputs[:, : len(classes)].softmax(1)
+            for origin, values in zip(origins, outputs, strict=True):
                 numbers = [float(f"{value:.7g}") for value in values.tolist()]
-                yield [*name, classes[int(values.argmax())], max(numbers), *numbers] if classes else [*name, *numbers]
+                if classes:
+                    yield [*origin, classes[int(values.argmax())], max(numbers), *numbers]
+                else:
+                    yield [*origin, *numbers]
 
 
-def _rows(run: Trained, options: Any, paths: Sequence[Path]) -> Iterator[tuple[list[Any], torch.Tensor]]:
+def _rows(run: Trained, options: groups.Csv, paths: Sequence[Path]) -> Iterator[_Inputs]:
+    """Yield the rows of CSV files in batches, encoded as the run's training rows were."""
     encoding = run.data.encoding or {}
     for path in paths:
         table = tables.read(path, list(encoding), options.encoding, options.decimal, alone=len(encoding) == 1)
         inputs = features.inputs(table, encoding)
-        for start in range(0, len(inputs), size := options.batch_size):
-            yield [[str(path), row] for row in table.rows[start : start + size]], inputs[start : start + size]
+        for start in range(0, len(inputs), options.batch_size):
+            span = slice(start, start + options.batch_size)
+            yield [[str(path), row] for row in table.rows[span]], inputs[span]
 
 
-def _images(run: Trained, options: Any, paths: Sequence[Path]) -> Iterator[tuple[list[Any], torch.Tensor]]:
+def _images(run: Trained, options: Any, paths: Sequence[Path]) -> Iterator[_Inputs]:
+    """Yield the images at or under the paths in batches, prepared as the run's validation images were."""
     listed = [file for path in paths for file in folders.images_under(path)]
     for start in range(0, len(listed), options.batch_size):
         chosen = listed[start : start + options.batch_size]
         if isinstance(options, groups.ImageFolder):
-            from harness.data.builtin import image_folder  # torchvision
+            from harness.data.builtin import image_folder  # torchvision takes a while to import
 
             prepare = image_folder.transform(options, training=False)
             inputs = torch.stack([prepare(folders.open_image(file)) for file in chosen])
