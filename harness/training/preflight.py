@@ -1,4 +1,4 @@
-"""What the trainer settles before it touches a run: the device, the threads, the data and the length."""
+"""This module settles and checks what a run needs before its first step: device, threads, data and length."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -28,6 +28,7 @@ from harness.training.schedules import Plan
 
 
 def device_for(config: Config, ranks: Ranks, heartbeat: Heartbeat) -> torch.device:
+    """Select the attempt's device, and check that the settings for IPEX and the fallback device can work."""
     try:  # after a crash, device=auto must not settle for the CPU because the GPU has gone
         device = devices.resolve(heartbeat.device.decode() or config.device, ranks.local_rank)
     except InputError:
@@ -47,7 +48,7 @@ def device_for(config: Config, ranks: Ranks, heartbeat: Heartbeat) -> torch.devi
 
 
 def with_precision(config: Config, device: torch.device) -> Config:
-    """The config with the precision that this attempt trains in."""
+    """Return the config with the precision that this attempt trains in, which settles `precision=auto`."""
     chosen: Any = capabilities.choose_precision(device, config.precision)
     if config.precision == "auto":
         chosen = "fp32" if config.ipex and chosen == "fp16" else chosen  # IPEX has no loss scaling
@@ -56,7 +57,10 @@ def with_precision(config: Config, device: torch.device) -> Config:
 
 
 def threads(config: Config, device: torch.device, before: Mapping[str, Any], ranks: Ranks) -> int | None:
-    """The thread count changes the bits, so a run keeps its own where the machine has the cores."""
+    """Return the number of CPU threads to use, or None for PyTorch's default.
+
+    The count changes the bits, so a run keeps the one in `before`, its earlier numerics, if the machine has the cores.
+    """
     kept = before.get("trainer.threads")
     if config.trainer.virtual_ranks:  # PyTorch's own choice goes by the number of ranks
         return config.trainer.threads or kept or (1 if device == devices.CPU else None)
@@ -68,6 +72,7 @@ def threads(config: Config, device: torch.device, before: Mapping[str, Any], ran
 def options(
     config: Config, precision: str, device: torch.device, folder: RunFolder, heartbeat: Heartbeat, ranks: Ranks
 ) -> RunOptions:
+    """Return the options with which the trainer opens its run, among them all settings that can change the bits."""
     numerics: dict[str, Any] = {"precision": precision, "ipex": config.ipex, "strategy": config.strategy}
     numerics["ranks"] = ranks.size
     if virtual := config.trainer.virtual_ranks:
@@ -78,13 +83,13 @@ def options(
         numerics.update(strategy="virtual", ranks=virtual)
     for key in ("micro_batches", "channels_last", "compile"):
         numerics[f"trainer.{key}"] = getattr(config.trainer, key)
-    how = folder.resume_command()
+    resume_command = folder.resume_command()
     if ranks.local_rank is not None:
-        how = how.replace("python", f"torchrun --nproc-per-node {ranks.local_size}", 1)
+        resume_command = resume_command.replace("python", f"torchrun --nproc-per-node {ranks.local_size}", 1)
     return RunOptions(
         folder,
         settings_of(config),
-        Host(how),
+        Host(resume_command),
         config.checkpoint,
         config.log,
         Monitor(config.eval.monitor, config.eval.mode),
@@ -96,25 +101,33 @@ def options(
 
 
 def plan(config: Config, run: RunCore, batching: Batching, data: Splits) -> Plan:
-    made = Plan.of(config.trainer.epochs, config.trainer.max_steps, batching, run.origin)
+    """Return the run's plan of steps, after checking that the data, the length and the settings suit the run."""
+    run_plan = Plan.of(config.trainer.epochs, config.trainer.max_steps, batching, run.origin)
     if data.train.length is None:
         if not config.trainer.max_steps:
             raise InputError("data.train is a stream without __len__, so epochs give no length. Set trainer.max_steps.")
-        made = dataclasses.replace(made, cursor=run.cursor)
-    _check(config, run, made, data)
-    return made
+        run_plan = dataclasses.replace(run_plan, cursor=run.cursor)
+    _check(config, run, run_plan, data)
+    return run_plan
 
 
 def _check(config: Config, run: RunCore, plan: Plan, data: Splits) -> None:
+    """Refuse changed data, an impossible length, or settings that need a validation split which the data lacks.
+
+    It also notes in the run the data's fingerprint, and the settings that a later fork compares its own with.
+    """
     folder = run.options.folder
     run.notes.data = run.notes.data or data.fingerprint
-    if changed := [*map(str, compare_flat(run.notes.data, data.fingerprint))] or _changed_samples(run, data):
+    changed = list(map(str, compare_flat(run.notes.data, data.fingerprint))) or _changed_samples(run, data)
+    if changed:
         raise InputError(
             f"The data is not what {folder} was trained on: {'; '.join(changed)}.\n"
             "Point data.root at the same data. To go on with this data in a new run: "
             + console.command("train", override("fork", str(folder)), override("data.root", config.data["root"]))
         )
-    run.notes.optimizer, run.notes.scheduler, run.notes.seed = config.optimizer, config.scheduler, config.seed
+    run.notes.optimizer = config.optimizer
+    run.notes.scheduler = config.scheduler
+    run.notes.seed = config.seed
     if run.resumed:
         _check_length(config, run, plan)
     elif plan.total <= run.step:
@@ -132,7 +145,12 @@ def _check(config: Config, run: RunCore, plan: Plan, data: Splits) -> None:
 
 
 def _changed_samples(run: RunCore, data: Splits) -> list[str]:
-    before, now = run.notes.samples, data.signatures()
+    """Return a line for each split whose signed samples differ from the checkpoint's, and note the new signatures.
+
+    Under another version of PyTorch a difference only breaks the seam, and nothing is returned.
+    """
+    before = run.notes.samples
+    now = data.signatures()
     run.notes.samples = now
     names = [name for name in now if name in before and not all(map(signature.agree, before[name], now[name]))]
     changed = [f"data.{name} has other samples" for name in names]
@@ -143,17 +161,19 @@ def _changed_samples(run: RunCore, data: Splits) -> list[str]:
 
 
 def watched_metrics(config: Config) -> dict[str, str]:
-    """The validation metrics that settings ask for."""
+    """Return the validation metrics that the config relies on, by the setting that names each."""
     watched = {"eval.monitor": monitored(config.eval.monitor)} if config.eval.monitor else {}
-    if (key := schedules.plateau_monitor(config.scheduler)) and not key.startswith("train/"):
+    key = schedules.plateau_monitor(config.scheduler)
+    if key and not key.startswith("train/"):
         watched["scheduler.monitor"] = key
     return watched
 
 
 def _check_length(config: Config, run: RunCore, plan: Plan) -> None:
+    """Refuse to shorten a resumed run, or to lengthen it if that would change learning rates that it has used."""
     folder = run.options.folder
     old = with_defaults(recipe.settings_of(folder))["trainer"]
-    on_record = next((one.total_steps for one in reversed(folder.history()) if one.total_steps), None)
+    on_record = next((attempt.total_steps for attempt in reversed(folder.history()) if attempt.total_steps), None)
     before = max(run.step, on_record or Plan.of(old["epochs"], old["max_steps"], plan.batching, plan.origin).total)
     if before == plan.total:
         return
@@ -165,7 +185,7 @@ def _check_length(config: Config, run: RunCore, plan: Plan) -> None:
             f"Keep its length, and pause it with trainer.stop_at={plan.total} if you like."
         )
     reached = [row["step"] for row in rows.last_rows(folder.metrics, 1)]
-    reached += [run.step, *(one.end_step or 0 for one in folder.history())]
+    reached += [run.step, *(attempt.end_step or 0 for attempt in folder.history())]
     if schedules.depends_on_length(config.scheduler, max(reached)):
         source = store.path_of(folder.checkpoints, run.step)
         raise InputError(

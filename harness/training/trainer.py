@@ -1,4 +1,4 @@
-"""The trainer: objects from a config, in the order that makes a restore exact, and then the loop."""
+"""This module is the trainer: it connects a config's objects to a run, and then loops over the steps."""
 
 import dataclasses
 import math
@@ -9,7 +9,7 @@ import torch
 
 from harness.checkpoint.reader import EVAL_WEIGHTS
 from harness.config.schema import Config
-from harness.config.settings import kind_of, override, seconds_in
+from harness.config.settings import override, seconds_in
 from harness.data.batches import BatchSource
 from harness.metrics.progress import metrics_text
 from harness.record import code_record
@@ -20,20 +20,12 @@ from harness.run.core import RunCore
 from harness.run.stop import Stop, obey
 from harness.runtime import clock, console
 from harness.runtime.errors import NonFinite
-from harness.runtime.hardware import devices, ipex
+from harness.runtime.hardware import devices
 from harness.runtime.heartbeat import FOREVER, Heartbeat
 from harness.runtime.ranks import Ranks
-from harness.training import build, dry_run, preflight
-from harness.training.eval_weights import EvalWeights, has_modes
-from harness.training.evaluation import Evaluator
-from harness.training.inputs import datasets, samplers
-from harness.training.inputs.micro_batches import MicroBatching
-from harness.training.metric_objects import MetricObjects
-from harness.training.parallel import strategies
+from harness.training import build, build_model, preflight
+from harness.training.inputs import samplers
 from harness.training.saved import fork
-from harness.training.schedules import Schedules
-from harness.training.step import Objective, StepOptions, TrainStep
-from harness.training.tasks import TaskModule
 from harness.training.time_limit import TimeLimit
 
 AfterStep = Callable[["Trainer"], object]
@@ -115,105 +107,69 @@ class Trainer:
         return self._time_limit.is_up(self.evaluator.batch_count(), self.run.save_seconds)
 
     def __init__(self, config: Config, run: RunCore, device: torch.device) -> None:
-        self.config, self.run, self.device = config, run, device
-        self.ranks, heartbeat = run.options.ranks, run.options.heartbeat
-        self._parent = parent = None if run.resumed else fork.open_parent(config, run.options.folder)
+        self.config = config
+        self.run = run
+        self.device = device
+        self.ranks = run.options.ranks
+        heartbeat = run.options.heartbeat
+        parent = None if run.resumed else fork.open_parent(config, run.options.folder)
         console.say(f"Run {run.options.folder} on {device}, from step {parent.step if parent else run.step}")
-        with heartbeat.patient(FOREVER):  # nothing tells a download from a hang
-            self.data = datasets.load(config, device, run.notes.data_version)
-            self.task = build.task(config.task, config.model, self.data, config.seed)
-            self.task_module = self._model()
-        build.name_oddities(self.task_module)
-        run.notes.description = dataclasses.asdict(self.data.describe(sized=kind_of(config.model) != "custom"))
 
-        sharing = MicroBatching.of(config, self.ranks)
-        batching, draw, order = samplers.training(config.data, self.data, config.seed, sharing)
+        parts = build.parts(config, device, self.ranks, heartbeat, run.notes.data_version)
+        with heartbeat.patient(FOREVER):  # nothing tells a download from a hang
+            self.data = parts.data
+            self.task = parts.task
+            self.task_module = parts.task_module
+        build_model.warn_of_surprises(self.task_module)
+        run.notes.description = dataclasses.asdict(parts.description)
+
+        batching, draw, order, sampler_state = samplers.training(
+            config.data, self.data, config.seed, parts.micro_batching
+        )
         if parent:
             run.start_from(parent.position(batching))
-        run.cursor.name_samples = (lambda: samplers.names(self.data, order, run.cursor)) if order else None
+        if order:
+            run.cursor.name_samples = lambda: samplers.names(self.data, order, run.cursor)
         self.plan = preflight.plan(config, run, batching, self.data)
         self.batches = BatchSource(run.cursor, draw)
-        objects = MetricObjects(config.eval.metrics or {}, self.data.root, device, self.ranks)
-        run.best.modes = objects.modes()
+        run.best.modes = parts.metric_objects.modes()
 
-        # Each object is built only once the one that it rests on is restored.
-        self._track(model=self.task_module.model)
-        self.ema = self._model() if config.trainer.ema else None
-        if self.ema:
-            self._track(ema=self.ema.model.requires_grad_(False))
-        if hasattr(self.task, "state_dict"):
-            self._track(task=self.task)
-        self.schedules = Schedules(config.scheduler, self.plan, self.data.root, device, objects.modes())
-        objectives = [self._objective(name, module) for name, module in self.task_module.objectives.items()]
-        self.eval_weights = self._eval_weights(objectives)
-        if kind_of(config.scheduler) == "plateau":
-            self._track(plateau=self.schedules.plateau)
-        scaler = torch.amp.GradScaler(device.type) if config.precision == "fp16" else None
-        if scaler:
-            self._track(scaler=scaler)
+        restorer = _RunRestorer(run, parent)
+        training = parts.for_training(self.plan, restorer, next_step=lambda: run.step + 1)
+        if sampler_state and not restorer.predates(samplers.SAMPLER_ENTRY):
+            restorer.restore(samplers.SAMPLER_ENTRY, sampler_state)
         if parent:
-            run.notes.parent, self._parent = parent.report(run.state), None
-
-        options = StepOptions.of(config, device)
-        own_labels = self.data.kind == "custom" or kind_of(config.task) == "custom"
-        self.task_module.counts_labels = own_labels and sharing.largest < batching.size
-        self.train_step = self._train_step(objectives, options, scaler)
-        models = {"": self.task_module, **({"_ema": self.ema} if self.ema else {})}
-        self.evaluator = Evaluator(
-            models, self.data, config.eval, sharing, options, heartbeat, objects, self.plan, self.eval_weights
-        )
-
-        if dry_run.has_single_sample(batching, sharing):
-            dry_run.require_room_for_batch_norm(self.task_module, self.data.train, config.seed, device)
+            run.notes.parent = parent.report(run.state)
+        self.train_step = training.train_step
+        self.schedules = training.schedules
+        self.evaluator = training.evaluator
+        self.eval_weights = training.eval_weights
         self.evaluator.require(preflight.watched_metrics(config))
-        limit = seconds_in(config.trainer.max_time or 0)
-        self._time_limit = TimeLimit((heartbeat.began or clock.command_began()) + limit, self.ranks) if limit else None
 
-    def _train_step(self, objectives: list[Objective], options: StepOptions, scaler: Any) -> TrainStep:
-        virtual, run = self.config.trainer.virtual_ranks, self.run
-        forward = strategies.wrap(self.task_module, "single" if virtual else options.strategy, options.compiled)
-        parts = forward, self.task_module, objectives, options, self.ranks, run.options.heartbeat, scaler, self.ema
-        if not virtual:
-            return TrainStep(*parts)
-        from harness.training.parallel import virtual_ranks
+        self._time_limit = None
+        if seconds := seconds_in(config.trainer.max_time or 0):
+            began = heartbeat.began or clock.command_began()
+            self._time_limit = TimeLimit(began + seconds, self.ranks)
 
-        virtual_ranks.require_fit(self.task_module)
-        self.ranks.broadcast(one.detach() for one in self.task_module.parameters())
-        return virtual_ranks.VirtualStep(*parts, count=virtual, step=lambda: run.step + 1)
 
-    def _model(self) -> TaskModule:
-        config = self.config
-        task_module = build.task_module(config, self.task, self.data)
-        if config.strategy == "fsdp":
-            strategies.shard(task_module, self.device, self.ranks)
-        return task_module
+class _RunRestorer(build.Restorer):
+    """This restorer tracks each object in a run, which restores it on a resume. A new run's parent may fill it."""
 
-    def _track(self, **objects: Any) -> None:
-        self.run.track(**objects)
-        if self._parent:
-            self._parent.hand_down(self.run.state, *objects)
+    def __init__(self, run: RunCore, parent: fork.Parent | None) -> None:
+        self._run = run
+        self._parent = parent
+        self.resumed = bool(run.resumed)
 
-    def _eval_weights(self, objectives: list[Objective]) -> EvalWeights | None:
-        if not (switching := [one.optimizer for one in objectives if has_modes(one.optimizer)]):
-            return None
-        weights = EvalWeights(self.task_module.model, switching)
-        weights.train()
-        if not self.run.resumed or EVAL_WEIGHTS in self.run.resumed.kinds:
-            self.run.track(**{EVAL_WEIGHTS: weights})
-        return weights
+    def restore(self, name: str, value: Any) -> None:
+        self._run.track(**{name: value})
+        if self._parent and name != EVAL_WEIGHTS:  # those follow from the model and the optimizer
+            self._parent.hand_down(self._run.state, name)
 
-    def _objective(self, name: str | None, module: torch.nn.Module) -> Objective:
-        config, suffix = self.config, "" if name is None else f"_{name}"
-        optimizer = build.optimizer(config.optimizer, module, self.data, StepOptions.of(config, self.device))
-        self._track(**{f"optimizer{suffix}": optimizer})
-        if not self.run.resumed:
-            build.start_momentum(optimizer)
-        if config.ipex:  # it may copy the optimizer, so the scheduler comes after it
-            optimizer = self.run.state.objects[f"optimizer{suffix}"] = ipex.optimize(
-                module, optimizer, config.precision
-            )
-        if scheduler := self.schedules.add(optimizer):
-            self._track(**{f"scheduler{suffix}": scheduler})
-            if self._parent and not self._parent.keeps_schedule:
-                self.schedules.catch_up(scheduler, self.run.step)
-        return Objective(name, optimizer)
+    def replace(self, name: str, value: Any) -> None:
+        self._run.state.objects[name] = value
+
+    def predates(self, name: str) -> bool:
+        return self._run.resumed is not None and name not in self._run.resumed.kinds
+
+    def scheduler_lag(self) -> int:
+        return self._run.step if self._parent and not self._parent.keeps_schedule else 0

@@ -28,10 +28,10 @@ def take_steps(config: Config, heartbeat: Heartbeat) -> None:
     with heartbeat.patient(), devices.numerics(config.trainer.deterministic, threads):
         parts = build.parts(config, device, ranks, heartbeat)
         with heartbeat.patient(FOREVER):  # nothing tells a download from a hang
-            batching, draw, _ = samplers.training(config.data, parts.data, config.seed, parts.micro_batching)
-            plan = Plan.of(config.trainer.epochs, config.trainer.max_steps, batching, Position())
+            epochs = samplers.training(config.data, parts.data, config.seed, parts.micro_batching)
+            plan = Plan.of(config.trainer.epochs, config.trainer.max_steps, epochs.batching, Position())
             training = parts.for_training(plan, build.Restorer(), next_step=lambda: 1)
-        batches = (drawn.batch for epoch in itertools.count() for drawn in draw(epoch, 0, None))
+        batches = (drawn.batch for epoch in itertools.count() for drawn in epochs.draw(epoch, 0, None))
 
         # A step that the loss scaler skips may not create the optimizer's state, and so does not count.
         scaler = training.train_step.scaler

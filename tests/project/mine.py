@@ -379,3 +379,17 @@ class Watched(Net):
 def mark_compiled():
     """Note each call of what was given to the compiler, and spare the time of compiling it."""
     torch.compile = lambda module, **_: lambda *arguments: note("compiled") or module(*arguments)
+
+
+class Reshuffled:
+    """A sampler whose order depends on all earlier epochs."""
+
+    def __init__(self, data_source):
+        self.indices = list(range(len(data_source)))
+
+    def __len__(self):
+        return len(self.indices)
+
+    def __iter__(self):
+        random.shuffle(self.indices)
+        return iter(self.indices)

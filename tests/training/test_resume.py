@@ -77,7 +77,7 @@ def test_stops_inside_an_epoch_and_around_its_edge_change_no_bit(recipe, straigh
         assert kept("run")[-1] == step
     tiny("run", *recipe)
     assert_same("run", straight(*recipe))
-    assert seams("run") == ["restored"] * 4
+    assert seams("run") == ["exact"] * 4
 
 
 @pytest.mark.parametrize("recipe", ["sgd, cosine", "adamw, one-cycle", "plateau"])

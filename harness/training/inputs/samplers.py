@@ -4,7 +4,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.utils.data import Subset, TensorDataset
@@ -12,6 +12,7 @@ from torch.utils.data import Subset, TensorDataset
 from harness.data import sampling
 from harness.data.batches import Cursor, Draw, indexed
 from harness.data.order import Batching, Order
+from harness.data.sampler_state import SamplerState
 from harness.runtime import console
 from harness.runtime.errors import InputError
 from harness.runtime.seeding import Seeder
@@ -19,24 +20,37 @@ from harness.training import targets
 from harness.training.inputs.micro_batches import MicroBatching
 from harness.training.inputs.splits import Splits
 
+SAMPLER_ENTRY = "_sampler"  # the name under which checkpoints hold the state of the user's sampler
+
 _DATASET_ARGUMENTS = ("data_source", "dataset")
 _ENDLESS_BATCHES = 1 << 40  # a stream without a length is planned for as one epoch that never ends
 
 
-def training(
-    settings: dict[str, Any], data: Splits, seed: int, micro_batching: MicroBatching
-) -> tuple[Batching, Draw, Callable[[int], Order] | None]:
-    """Return `(batching, draw, order)` for the training data.
+class Epochs(NamedTuple):
+    """This record says which training batches each epoch has, and how to load them."""
 
-    `batching` cuts an epoch into batches, and `draw` loads them from any position. `order(epoch)` gives that epoch's
-    sample indices, and is None for a stream.
-    """
+    batching: Batching  # how an epoch is cut into batches
+    draw: Draw  # loads the batches from any position
+    order: Callable[[int], Order] | None = None  # gives an epoch's sample indices; None for a stream
+    sampler_state: SamplerState | None = None  # what the user's own sampler carries from epoch to epoch
+
+
+def training(settings: dict[str, Any], data: Splits, seed: int, micro_batching: MicroBatching) -> Epochs:
+    """Return the epochs of the training data, for the `data.*` settings."""
     if data.streams:
         samples = data.train.length or settings["batch_size"] * _ENDLESS_BATCHES
-        batching = Batching(samples, settings["batch_size"], settings["drop_last"])
-        return batching, data.train.draw(micro_batching), None
-    batching, order = _epochs(settings, data, seed)
-    return batching, indexed(batching, order, functools.partial(data.train.load, micro_batching)), order
+        return Epochs(Batching(samples, settings["batch_size"], settings["drop_last"]), data.train.draw(micro_batching))
+    sampler_state = None
+    if isinstance(settings["sampler"], str):
+        batching = Batching(len(data.train), settings["batch_size"], settings["drop_last"])
+        order = _built_in_order(settings["sampler"], batching, data, seed)
+    else:
+        sampler = _build(settings["sampler"], data, seed)
+        sampler_state = SamplerState(sampler)
+        batching = Batching(len(sampler), settings["batch_size"], settings["drop_last"])
+        order = functools.partial(_sampled_order, sampler, sampler_state, len(data.train), seed)
+    draw = indexed(batching, order, functools.partial(data.train.load, micro_batching))
+    return Epochs(batching, draw, order, sampler_state)
 
 
 def names(data: Splits, order: Callable[[int], Order], cursor: Cursor) -> str:
@@ -48,32 +62,22 @@ def names(data: Splits, order: Callable[[int], Order], cursor: Cursor) -> str:
     return f"the samples {console.some(map(str, indices), 1024)}"
 
 
-def _epochs(settings: dict[str, Any], data: Splits, seed: int) -> tuple[Batching, Callable[[int], Order]]:
-    """Return how an epoch is cut into batches, and a function that gives any epoch's order of samples."""
-    setting = settings["sampler"]
-    count = len(data.train)
-    if isinstance(setting, str):
-        batching = Batching(count, settings["batch_size"], settings["drop_last"])
-        if setting == "shuffle":
-            return batching, lambda epoch: batching.order(seed, epoch, data.version > 1)
-        labels = data.labels()
-        return batching, lambda epoch: sampling.numbered(sampling.balanced(labels, seed, epoch), count)
-    sampler = _build(setting, data, seed)
+def _built_in_order(name: str, batching: Batching, data: Splits, seed: int) -> Callable[[int], Order]:
+    """Return the function that gives any epoch's order of samples, for the sampler "shuffle" or "balanced"."""
+    if name == "shuffle":
+        return lambda epoch: batching.order(seed, epoch, data.version > 1)
+    labels = data.labels()
+    return lambda epoch: sampling.numbered(sampling.balanced(labels, seed, epoch), len(data.train))
 
-    def order(epoch: int) -> Order:
-        # Asking for one more shows a sampler that gives too many, without hanging on an endless one.
-        drawn = np.array([*itertools.islice(sampling.lazily(sampler, seed, epoch), len(sampler) + 1)])
-        if (
-            drawn.shape != (len(sampler),)
-            or drawn.dtype.kind not in "iu"
-            or not 0 <= drawn.min() <= drawn.max() < count
-        ):
-            raise InputError(
-                f"data.sampler must give len(sampler) = {len(sampler)} indices, each from 0 to {count - 1}."
-            )
-        return sampling.numbered(drawn, count)
 
-    return Batching(len(sampler), settings["batch_size"], settings["drop_last"]), order
+def _sampled_order(sampler: Any, state: SamplerState, count: int, seed: int, epoch: int) -> Order:
+    """Draw an epoch's order from the user's sampler, and check that it holds indices of the `count` samples."""
+    state.begin_epoch(sampler, epoch)
+    # Asking for one more shows a sampler that gives too many, without hanging on an endless one.
+    drawn = np.array([*itertools.islice(sampling.lazily(sampler, seed, epoch), len(sampler) + 1)])
+    if drawn.shape != (len(sampler),) or drawn.dtype.kind not in "iu" or not 0 <= drawn.min() <= drawn.max() < count:
+        raise InputError(f"data.sampler must give len(sampler) = {len(sampler)} indices, each from 0 to {count - 1}.")
+    return sampling.numbered(drawn, count)
 
 
 def _build(node: dict[str, Any], data: Splits, seed: int) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from harness.data import transfer
-from harness.data.batches import Draw, Drawn, Note, is_expected, note_of
+from harness.data.batches import BatchNote, Draw, Drawn, is_expected, note_of
 from harness.data.streams import Stream
 from harness.runtime.errors import InputError
 from harness.runtime.hardware import capabilities
@@ -53,7 +53,7 @@ class StreamSplit:
             self.stream, collate=share, proof=_end_samples, workers=self.stream.workers | pinned
         )
 
-        def draw(epoch: int, offset: int, expected: Note | None) -> Iterator[Drawn]:
+        def draw(epoch: int, offset: int, expected: BatchNote | None) -> Iterator[Drawn]:
             for drawn in stream(epoch, offset, expected):
                 offset += drawn.used
                 if self.length and not stream.drop_last and drawn.last != (offset >= self.length):

@@ -10,12 +10,14 @@ from harness.checkpoint.foreign.layouts import Foreign
 from harness.checkpoint.reader import CheckpointReader
 from harness.checkpoint.state import State
 from harness.config.schema import Config
-from harness.config.settings import kind_of
+from harness.config.settings import kind_of, settings_of
 from harness.data.order import Batching, Position
+from harness.record import recipe
 from harness.record.folder import RunFolder
 from harness.runtime import console, urls
 from harness.runtime.errors import InputError
 from harness.training.ema import FP32_ENTRY
+from harness.training.inputs.samplers import SAMPLER_ENTRY
 from harness.training.saved import fork_optimizer, match_parameters
 from harness.training.saved.weights import load_shared_keys, load_weights
 
@@ -41,6 +43,10 @@ class Parent(abc.ABC):
         """Restore the tracked object of that name if the parent has state for it, and note the outcome for `report`."""
         if name == FP32_ENTRY:  # it starts as a copy of the EMA, of which the parent may have more digits
             load_shared_keys(state.objects[name], self._most_precise_ema())
+            return
+        if name == SAMPLER_ENTRY:  # with other data or another sampler, starting afresh is no lack to report
+            if self._has(name):
+                self._restore(state, name)
             return
         if name == "ema" and not self._has(name):
             state.objects[name].load_state_dict(state.objects["model"].state_dict())
@@ -113,7 +119,15 @@ class _Checkpoint(Parent):
         return batching.position(self.step, Position(self.step, self._manifest.epoch, self._manifest.offset))
 
     def _has(self, name: str) -> bool:
+        if name == SAMPLER_ENTRY and not self._samples_alike():
+            return False
         return name in self._manifest.kinds
+
+    def _samples_alike(self) -> bool:
+        """Return whether the fork has its parent's sampler and training data, and so can use that sampler's state."""
+        changes = recipe.changes(self._manifest, settings_of(self._config))
+        deciding = ("data.sampler", "data.train", "data.val_fraction", "data.path")
+        return not any(change.key == "data" or change.key.startswith(deciding) for change in changes)
 
     def _most_precise_ema(self) -> dict[str, Any]:
         return self._saved.value(FP32_ENTRY) if self._has(FP32_ENTRY) else {}
