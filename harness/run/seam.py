@@ -19,7 +19,7 @@ WINDOW = 20  # runs with other numerics drift apart in the end, so only the firs
 TOLERANCE = 0.6  # for the mean gap over a whole window, in units of the curve's noise
 LEAP = 8.0  # for the first gap alone
 NOT_CHECKED = "what lies outside the checkpoint was not checked"
-BUFFER_DIGEST = "work/buffer_digest"  # a host may log it, since buffers can differ while the losses do not
+MODEL_DIGEST = "work/model_digest"  # a host may log it, since a step's loss says nothing of that step's update
 
 
 def noise(losses: Sequence[float]) -> float:
@@ -93,8 +93,8 @@ class SeamCheck:
             if objects and not differences:
                 names = console.some(["the loop's gradients or modes" if n == "_leftovers" else n for n in objects], 4)
                 differences.append(f"the state of {names} is not what that step left before")
-        if old.get(BUFFER_DIGEST, 0) and new.get(BUFFER_DIGEST, old[BUFFER_DIGEST]) != old[BUFFER_DIGEST]:
-            differences = differences or ["the model's buffers are not what that step left before"]
+        if old.get(MODEL_DIGEST, 0) and new.get(MODEL_DIGEST, old[MODEL_DIGEST]) != old[MODEL_DIGEST]:
+            differences = differences or ["the model is not what that step left before"]
         return "; ".join(differences) or None
 
     def _difference_beyond_noise(self, old: Row, new: Row) -> str | None:

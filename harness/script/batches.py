@@ -217,3 +217,8 @@ class Batches:
     def __len__(self) -> int:
         """Return the number of batches in a whole epoch."""
         return len(self._request.source)
+
+
+def data_behind(given: Batches) -> Any:
+    """Return the DataLoader, dataset or stream that `run.batches` was called with."""
+    return given._data

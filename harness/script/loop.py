@@ -11,7 +11,7 @@ from typing import Any
 
 from harness.metrics import keys
 from harness.run.core import RunCore
-from harness.run.seam import BUFFER_DIGEST
+from harness.run.seam import MODEL_DIGEST
 from harness.run.stop import Stop, obey
 from harness.runtime import console, seeding
 from harness.runtime.errors import InputError
@@ -145,8 +145,8 @@ class ScriptLoop:
             core.mark_seam_broken("the code after the loop had changed the model before its last step was saved")
             core.notes.changed_after_loop = False
         if core.saved_step == core.step and core.options.ranks.leads:  # so this step is the first that a resume repeats
-            digest = self._marks.buffer_digest()
-            row = row if digest is None else {**row, BUFFER_DIGEST: digest}
+            digest = self._marks.model_digest()
+            row = row if digest is None else {**row, MODEL_DIGEST: digest}
         self._after_boundary(core.end_step(row, last=last, mid_update=mid_update, save=self._wants_save), last)
 
     def _after_boundary(self, stop: Stop | None, last: bool) -> None:

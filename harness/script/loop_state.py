@@ -15,6 +15,7 @@ from harness.data import loaders
 from harness.data.sampler_state import SamplerState
 from harness.metrics import keys
 from harness.runtime import torch_private
+from harness.script.batches import Batches, data_behind
 from harness.script.untracked import Untracked, named_objects
 
 NAME = "_leftovers"  # its entry in a checkpoint
@@ -53,8 +54,9 @@ class LoopState:
         objects = dict(named_objects(variables))
         self.untracked.find_among(objects)
         for name, value in objects.items():
-            if isinstance(value, DataLoader):
-                self.sampler_state(value, name)
+            data = data_behind(value) if isinstance(value, Batches) else value
+            if isinstance(data, DataLoader):
+                self.sampler_state(data, name)
 
     def sampler_state(self, loader: DataLoader, name: str) -> SamplerState:
         """Return the keeper of a loader's sampler. One that has none yet gets one under `name`."""

@@ -1,4 +1,4 @@
-"""`StepMarks` tell whether the code after a loop has changed the model before its last step could be saved."""
+"""`StepMarks` are cheap notes on a model, which show whether it is still as a step left it."""
 
 import itertools
 
@@ -8,7 +8,7 @@ from torch import nn
 
 from harness.checkpoint import shards
 
-MOST_BUFFER_VALUES = 1 << 16  # larger buffers are masks and tables, which do not change
+SAMPLED_VALUES = 16
 
 
 def _count_changes(tensors: list[torch.Tensor]) -> int:
@@ -45,15 +45,23 @@ class StepMarks:
         for module, mode in zip(self._modules, modes, strict=True):
             module.training = mode
 
-    def buffer_digest(self) -> int | None:
-        """Return a hash of the modules' small buffers that a float can hold exactly, or None if there are none."""
-        buffers = [
-            shards.local(buffer.detach()).flatten().float()
-            for module in self._modules
-            for buffer in module.buffers(recurse=False)
-            if buffer.layout == torch.strided and buffer.numel() <= MOST_BUFFER_VALUES and not buffer.is_complex()
-        ]
-        if not buffers:
+    def model_digest(self) -> int | None:
+        """Return a hash of a few values of each parameter and buffer, short enough for a float to hold exactly."""
+        own_tensors = (itertools.chain(module.parameters(False), module.buffers(False)) for module in self._modules)
+        samples = [sample for tensors in own_tensors for sample in map(sample_of, tensors) if sample is not None]
+        if not samples:
             return None
-        values = torch.cat([buffer.to(buffers[0].device) for buffer in buffers])
+        values = torch.cat([sample.to(samples[0].device, torch.float32) for sample in samples])
         return xxhash.xxh3_64_intdigest(values.cpu().numpy().tobytes()) >> 12
+
+
+def sample_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return a tensor's first few values without copying it, or None if it has no plain real values."""
+    if nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
+        return None
+    if tensor.is_meta or tensor.is_quantized or tensor.is_complex():
+        return None
+    values = shards.local(tensor.detach())
+    while values.dim() > 1 and len(values):
+        values = values[0]
+    return values.reshape(-1)[:SAMPLED_VALUES]

@@ -19,13 +19,13 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from harness.checkpoint import optimizers, shards
+from harness.checkpoint import optimizers
 from harness.checkpoint.state import State
 from harness.runtime import console, seeding, torch_private
 from harness.script.call_site import is_installed
+from harness.script.step_marks import sample_of
 
 MOST_ITEMS = 64  # of each container, when searching the script's variables
-SAMPLED_VALUES = 16  # of each tensor, for a fingerprint
 _AVERAGES = ("ema", "averag", "swa")
 
 
@@ -182,12 +182,8 @@ class Untracked:
 
 def _sampled(leaf: Any) -> Any:
     if isinstance(leaf, torch.Tensor):
-        if nn.parameter.is_lazy(leaf) or leaf.layout != torch.strided or leaf.is_meta or leaf.is_quantized:
-            return None
-        values = shards.local(leaf.detach())
-        while values.dim() > 1 and len(values):
-            values = values[0]
-        return values.reshape(-1)[:SAMPLED_VALUES].cpu().tolist()
+        sample = sample_of(leaf)
+        return None if sample is None else sample.cpu().tolist()
     return leaf if isinstance(leaf, int | float | str) else None
 
 

@@ -578,7 +578,7 @@ def counter_in_a_variable(run):
             update(run, model, optimizer, batch)
 
 
-@flagged("the state of model", "the model's buffers")
+@flagged("the state of model", "the model is not")
 def samples_drawn_by_an_enumerate_counter(run):
     model, optimizer = tracked(run)
     for _ in run.epochs(EPOCHS):
