@@ -18,7 +18,7 @@ from harness.config.validate import validate
 from harness.data import transfer
 from harness.data.builtin import cifar10, fashion_mnist, features, folders, tables
 from harness.data.builtin.images import Images, Labelled
-from harness.record import recipe
+from harness.record import edited_code, recipe
 from harness.remote import locate
 from harness.runtime import console, seeding
 from harness.runtime.errors import InputError
@@ -70,6 +70,7 @@ def trained(path: str | os.PathLike[str], best: bool, ema: bool, device: str) ->
         else:  # an older checkpoint has none, so the data has to be loaded
             description = build.parts(config, devices.CPU, data_version=notes.data_version).description
         model = build.parts(config, target_device).bare_model(description)
+    edited_code.warn_if_edited(folder, source.manifest.step)
     weights.load_for_evaluation(model, source, "ema" if ema else "model")
     return Trained(model.to(target_device).eval(), config, description, target_device)
 
