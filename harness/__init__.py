@@ -8,14 +8,20 @@ from harness.runtime.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from harness.checkpoint.opaque import Opaque
+    from harness.integrations.dispatch import attach
     from harness.script.run import Run
     from harness.training.saved.inference import load
 
-__all__ = ["InputError", "Opaque", "Run", "RunError", "load"]
+__all__ = ["InputError", "Opaque", "Run", "RunError", "attach", "load"]
 
 
 # These need torch, which the commands that only read a run must not pay for.
-_LAZY = {"Opaque": "harness.checkpoint.opaque", "Run": "harness.script.run", "load": "harness.training.saved.inference"}
+_LAZY = {
+    "Opaque": "harness.checkpoint.opaque",
+    "Run": "harness.script.run",
+    "attach": "harness.integrations.dispatch",
+    "load": "harness.training.saved.inference",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,1 @@
+"""This package gives the trainers of Lightning and transformers a run, through `harness.attach`."""
