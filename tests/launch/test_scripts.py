@@ -13,6 +13,7 @@ import pytest
 from support import (
     PROJECT,
     ROOT,
+    WARM_SCRIPTS,
     Command,
     assert_same,
     harness,
@@ -26,23 +27,24 @@ from support import (
     waiting_process,
 )
 
-pytestmark = pytest.mark.slow  # each attempt is a new interpreter
+pytestmark = pytest.mark.slow
 LOOPS = PROJECT / "loops.py"
 
 
 def test_run_restarts_a_script_after_a_crash_a_lost_device_and_a_hang_and_it_can_be_replayed():
     harness(LOOPS, "buckets", "straight")
-    text = harness("run", "--hang-seconds", "4", LOOPS, "buckets", "run", FAULTS="segfault@6,lost@11,hang@17").text
+    faults = "segfault@6,lost@11,hang@17"
+    text = harness("run", "--hang-seconds", "4", LOOPS, "buckets", "run", FAULTS=faults, plant=WARM_SCRIPTS).text
     assert_same("run", "straight")
     endings = [one["ended"].partition(":")[0] for one in status("run")["attempts"]]
     assert endings == ["SIGSEGV", "device lost", "hang", "finished"] and "in strike" in text
     Path("done").unlink()
-    assert harness("check", "run", "--replay", "--json").json["replay"]["verdict"] == "exact"
+    assert harness("check", "run", "--replay", "--json", plant=WARM_SCRIPTS).json["replay"]["verdict"] == "exact"
     assert not Path("done").exists()
 
 
 def test_run_passes_on_a_stop_and_does_not_restart_a_bug():
-    command = Command("run", LOOPS, "buckets", "run", FAULTS="wait@5")
+    command = Command("run", LOOPS, "buckets", "run", FAULTS="wait@5", plant=WARM_SCRIPTS)
     waiting_process()
     os.kill(command.pid, signal.SIGTERM)
     time.sleep(0.5)  # the supervisor looks ten times a second, and nothing shows from outside that it has
@@ -54,9 +56,9 @@ def test_run_passes_on_a_stop_and_does_not_restart_a_bug():
 
 
 def test_the_drill_passes_a_sound_script_and_names_what_another_forgot():
-    result = harness("drill", "--json", LOOPS, "weighted", "run").json
+    result = harness("drill", "--json", LOOPS, "weighted", "run", plant=WARM_SCRIPTS).json
     assert result["verdict"] == "resumable" and result["note"].startswith("lowest starts anew")
-    text = harness("drill", LOOPS, "weighted", "run", FORGET="1", status=1).text
+    text = harness("drill", LOOPS, "weighted", "run", FORGET="1", status=1, plant=WARM_SCRIPTS).text
     assert "scheduler changes in training, and is not tracked" in text
     assert not Path("run").exists() and not Path("done").exists()
 

@@ -140,3 +140,18 @@ def test_ranks_replay_a_nan_together(once, exit_status, message):
     model = ("model._target_=mine.Faulty", "+model.what=output", f"+model.once={once}")
     text = tiny("run", "strategy=ddp", *model, ranks=2, status=exit_status).text
     assert message in text and text.count("It is replayed") == 1 and len(status("run")["attempts"]) == 2
+
+
+@pytest.mark.parametrize("fault", ["segfault", "hang"])
+def test_a_pause_stands_although_its_extra_step_dies(fault, straight):
+    text = tiny("run", "trainer.stop_at=9", "recovery.hang_seconds=2", FAULTS=f"{fault}@10").text
+    assert "The run is saved" in text and "Restarting" not in text
+    assert [(attempt["state"], attempt["end_step"]) for attempt in status("run")["attempts"]] == [("stopped", 9)]
+    tiny("run")
+    assert_same("run", straight())
+
+
+def test_a_pause_of_ranks_stands_although_its_extra_step_hangs():
+    pause = ("strategy=ddp", "trainer.stop_at=9", "recovery.hang_seconds=3")
+    assert "The run is saved" in tiny("run", *pause, ranks=2, FAULTS="hang@10", FAULTY_RANK="1").text
+    assert [(attempt["state"], attempt["end_step"]) for attempt in status("run")["attempts"]] == [("stopped", 9)]
