@@ -8,8 +8,6 @@ from harness.checkpoint import store
 from harness.launch import rerun
 from harness.record.folder import RunFolder
 
-put = rerun.put_step
-
 
 @contextlib.contextmanager
 def checkpoint(name: str, step: int, allow_writes: bool = False) -> Iterator[Path]:

@@ -142,10 +142,3 @@ def _bind_to_parent() -> None:
         threading.Thread(target=exit_after_parent, daemon=True).start()
     elif os.getppid() != parent.pid:  # it died before Linux was asked to watch it
         os._exit(1)
-
-
-def Child(*arguments: Any) -> Any:
-    """Return a ForkedChild. This is its former name, until its last caller has moved."""
-    from harness.launch.supervision.forked_child import ForkedChild
-
-    return ForkedChild(*arguments)

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import shutil
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -14,10 +13,10 @@ from harness.config.schema import Config
 from harness.config.settings import differences, settings_of, with_defaults
 from harness.config.validate import validate
 from harness.launch import find, find_mirrored, process
+from harness.launch.rerun import parent_at_step
 from harness.launch.saved_runs import named_run
 from harness.launch.supervision.supervisor import Supervisor
 from harness.launch.supervision.trainer_attempts import InProcessAttempts, TrainerAttempts, warn_of_unused_remedies
-from harness.launch.supervision.trainer_attempts import attempt as attempt
 from harness.record import mirror_progress, recipe
 from harness.record.ending import FINISHED, Ending
 from harness.record.folder import RunFolder
@@ -155,19 +154,6 @@ def claimed(folder: RunFolder, config: Config, heartbeat: Heartbeat) -> Iterator
             last = folder.history()[-1]
             console.say(f"Run {folder} on {last.device} is already finished, at step {last.end_step}.")
         yield not finished
-
-
-@contextlib.contextmanager
-def parent_at_step(config: Config, folder: RunFolder) -> Iterator[None]:
-    """Have the checkpoint ready that `fork_step` means."""
-    if config.fork and config.fork_step is not None and not store.steps(folder.checkpoints):
-        from harness.launch import any_step  # it trains, through this module
-
-        any_step.put(config.fork, config.fork_step, RunFolder(folder.fork_source))
-    try:
-        yield
-    finally:
-        shutil.rmtree(folder.fork_source, ignore_errors=True)
 
 
 def _has_nothing_to_train(folder: RunFolder, config: Config) -> bool:

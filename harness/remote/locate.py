@@ -22,9 +22,6 @@ def locate(name: Name, wanted: Wanted = OUTLINE) -> RunFolder:
     return folder.open_run(Path(name))
 
 
-run = locate  # its former name, until the last caller has moved
-
-
 def runs(name: str, wanted: Wanted = OUTLINE) -> list[RunFolder]:
     """Return the run at this path or URL, or all the runs under it. If there is none, raise an InputError."""
     under = mirrored.runs_at(name, wanted) if urls.is_url(name) else folder.runs_under(Path(name).expanduser())

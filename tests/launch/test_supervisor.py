@@ -153,5 +153,6 @@ def test_a_pause_stands_although_its_extra_step_dies(fault, straight):
 
 def test_a_pause_of_ranks_stands_although_its_extra_step_hangs():
     pause = ("strategy=ddp", "trainer.stop_at=9", "recovery.hang_seconds=3")
-    assert "The run is saved" in tiny("run", *pause, ranks=2, FAULTS="hang@10", FAULTY_RANK="1").text
+    text = tiny("run", *pause, ranks=2, FAULTS="hang@10", FAULTY_RANK="1").text
+    assert "The run is saved" in text or "extra step did not finish" in text  # rank 0 waited, or lost the other
     assert [(attempt["state"], attempt["end_step"]) for attempt in status("run")["attempts"]] == [("stopped", 9)]
