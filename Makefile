@@ -57,7 +57,7 @@ lint: .venv/installed
 	$(PYTHON) -m venv .venv-ipex
 	.venv-ipex/bin/python -m pip install uv
 	.venv-ipex/bin/uv pip install --quiet --system-certs --python .venv-ipex/bin/python \
-		--requirements pyproject.toml --extra dev --extra ipex
+		--requirements pyproject.toml --extra dev --extra ipex --extra mirror
 	touch $@
 
 .venv-windows/installed: pyproject.toml .ci/windows-python

@@ -72,5 +72,5 @@ def test_checkpoints_pass_both_ways_between_ipex_and_a_newer_torch(optimizer, st
     text = tiny("run", *recipe, "ipex=true", "trainer.stop_at=13").text
     assert f"-> {importlib.metadata.version('torch')}" in text
     python(*train, executable=other)
-    assert seams("run") == ["restored"] * 2
+    assert seams("run") == ["close"] * 2
     assert column("run") == pytest.approx(column(straight(*recipe)), rel=0.02)  # the numerics changed
