@@ -39,6 +39,15 @@ class Server:
             time.sleep(0.05)
         raise RuntimeError((self.folder / "server.log").read_text())
 
+    @contextlib.contextmanager
+    def frozen(self):
+        """Stop the server's process meanwhile, so that it takes connections and answers nothing."""
+        os.killpg(self._process.pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.killpg(self._process.pid, signal.SIGCONT)
+
     def stop(self):
         if self._process:
             with contextlib.suppress(ProcessLookupError):

@@ -36,12 +36,13 @@ class Download:
         self._mirror = mirror
         self._target = target
         self._local = local
+        self._damaged: set[str] = set()
 
     def file(self, path: str) -> bool:
         """Fetch a file, and return whether it is sound. Of a damaged one, what is left is written."""
         record = self._mirror.record
         target = self._target.path / path
-        if path not in record.files:
+        if path not in record.files or path in self._damaged:
             return False
         if self._mirror.equals(target, record.files[path]):  # this command has fetched it before
             return True
@@ -54,6 +55,7 @@ class Download:
             console.warn(f"{path} is damaged in {self._mirror.url}. The record's copy of it is used.")
             return True
         console.warn(f"{path} is damaged in {self._mirror.url}.")
+        self._damaged.add(path)
         return False
 
     def files(self, paths: Iterable[str]) -> None:

@@ -52,7 +52,8 @@ class Mirror:
             self.record = self._newest_readable(numbers)
             self._list_parts()
             # Parts are sent under the number of the record to come, so any beyond that had a record of their own.
-            due = max(self._newest_number, max(map(records.number_of, self._stored), default=0) - 1)
+            newest_part = max(map(records.number_of, self._stored), default=0)
+            due = newest_part if newest_part > self._newest_number + 1 else self._newest_number
             if (self.record.number == due and not self.damage) or self.is_current():  # else a writer got in between
                 break
         self.has_lost_record = self.record.number < due

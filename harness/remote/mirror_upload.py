@@ -200,6 +200,10 @@ class MirrorUpload:
             listed |= files_by_step[kept_step]
         listed |= self._logs.send(max(kept), shared_step)
         if listed == record.files and self._mirror.is_doubled:
+            if (
+                step is not None and step in self._unsent()
+            ):  # the damage is in a file that the folder's checkpoint does not have
+                self._unsendable.add(self._identity(step))
             return True
         set_aside = dict(record.set_aside)
         for old in abandoned - {step}:

@@ -163,6 +163,10 @@ class Store:
         if _THROTTLED.search(failure):
             time.sleep(THROTTLED_SECONDS)
             return True
+        if "error sending request" in failure and not _TIMED_OUT.search(failure):
+            # MinIO hangs up after it has refused a write, which the next request may be the first to notice.
+            # obstore repeats only reads then, but each of our requests is safe to repeat.
+            return tries == 1
         if self._scheme == "s3" and _WRONG_REGION.search(failure):
             self._region = s3.region_of(self._bucket, self._options.get("endpoint"))
             if not self._region:

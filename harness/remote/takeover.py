@@ -54,7 +54,8 @@ class Takeover:
             self._stage.record = self._mirror.record.number
             if self._mirror.damage:
                 console.warn(self._mirror.damage)
-            self.note()
+            # If the record is lost, the note of what had been sent is all that ties this folder to the mirror.
+            self.note(self._mirror.damage if self._mirror.has_lost_record else None)
         self._stage.last_attempt = self._last_attempt()
         self._stage.last_step = self._last_step()
         self._report(self._stage)

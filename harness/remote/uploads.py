@@ -62,17 +62,19 @@ def running(
             trackers[kind] = _Uploader("tracker", kind=kind, place=place, path=path, is_mirrored=bool(url))
             stack.callback(trackers[kind].end)
             trackers[kind].watch(heartbeat)
+        handled_before = sys.exc_info()[1]
         try:
             yield
         except BaseException as error:
-            is_stop = isinstance(error, signals.Stopped | KeyboardInterrupt) or bool(heartbeat.stop)
-            problem = _finish(folder, mirror, trackers, is_stop, has_failed=not isinstance(error, SystemExit))
+            problem = _finish(folder, mirror, trackers, heartbeat, error)
             if problem and isinstance(error, SystemExit):  # a pause or a stop is no success without its checkpoint
                 raise problem from None
             if problem and not isinstance(error, Superseded):
                 console.error(str(problem))
             raise
-        if problem := _finish(folder, mirror, trackers, bool(heartbeat.stop), has_failed=False):
+        # A script's `Run` closes this block from its own `__exit__`, while the script's exception is on its way.
+        passing = sys.exc_info()[1]
+        if problem := _finish(folder, mirror, trackers, heartbeat, None if passing is handled_before else passing):
             raise problem
 
 
@@ -188,10 +190,16 @@ class _Uploader:
 
 
 def _finish(
-    folder: RunFolder, mirror: _Uploader | None, trackers: dict[str, _Uploader], is_stop: bool, has_failed: bool
+    folder: RunFolder,
+    mirror: _Uploader | None,
+    trackers: dict[str, _Uploader],
+    heartbeat: Heartbeat,
+    error: BaseException | None,
 ) -> RunError | None:
     """Wait until the workers have sent what is left, and return the error to raise if the mirror lacks something."""
     began = time.monotonic()
+    is_stop = isinstance(error, signals.Stopped | KeyboardInterrupt) or bool(heartbeat.stop)
+    has_failed = error is not None and not isinstance(error, SystemExit)
     with signals.StopSignals() as stop:
 
         def keep_waiting_for_mirror() -> bool:

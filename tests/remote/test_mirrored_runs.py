@@ -1,4 +1,4 @@
-"""A run and its mirror. These use a folder as the store; tests/remote/ has MinIO."""
+"""A run and its mirror. These use a folder as the store, and test_store.py has MinIO."""
 
 import json
 import os

@@ -92,6 +92,17 @@ def test_a_stop_signal_to_the_whole_job_uploads_before_it_exits(minio):
     assert found["state"] == "stopped" and found["checkpoints"][-1] == len(rows("run")) >= 8
 
 
+def test_a_stop_signal_saves_locally_and_gives_up_on_a_frozen_store(minio):
+    command = train("run", minio, FAULTS="wait@8")
+    waiting_process(), wait_until(lambda: progress("run").get("step") == 5)
+    with minio.frozen():
+        os.killpg(command.pid, signal.SIGTERM)
+        Path("waiting").unlink()
+        assert "could not be sent" in command.ends(1).text
+    found = status("run")
+    assert found["checkpoints"][-1] == 8 and "has not answered for 15 s" in found["mirror"]["problem"]
+
+
 def test_bad_credentials_are_refused_before_training_and_good_ones_are_written_nowhere(minio, monkeypatch):
     text = train("run", minio, AWS_SECRET_ACCESS_KEY="a-wrong-secret").ends(2).text
     assert "SignatureDoesNotMatch" in text and "a-wrong-secret" not in text and not os.listdir()
