@@ -1,4 +1,4 @@
-"""The command line. Each command is a module with `add_arguments` and `run`, imported only when named."""
+"""This package is the command line. Each command is a module with `add_arguments` and `run`, imported when named."""
 
 import argparse
 import contextlib
@@ -29,6 +29,7 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command in `arguments`, or else on the command line, and return its exit status."""
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # as under `>&-`
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
@@ -41,9 +42,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _run(words: list[str]) -> int:
-    if words[:1] in (["-sc"], ["--shell-completion"], ["--hydra-help"]):  # where Hydra's users and scripts put them
-        words.insert(0, "train")
+def _run(argv: list[str]) -> int:
+    """Import and run the named command, and turn the errors that a user can cause into messages."""
+    if argv[:1] in (["-sc"], ["--shell-completion"], ["--hydra-help"]):  # where Hydra's users and scripts put them
+        argv.insert(0, "train")
     listing = "\n".join(f"  {name:11}{purpose}" for name, purpose in COMMANDS.items())
     top = argparse.ArgumentParser(
         "harness",
@@ -53,7 +55,7 @@ def _run(words: list[str]) -> int:
     )
     top.add_argument("command", choices=COMMANDS, help=argparse.SUPPRESS)
     top.add_argument("--version", action="version", version=f"harness {__version__}")
-    name = top.parse_args(words[:1] or ["--help"]).command
+    name = top.parse_args(argv[:1] or ["--help"]).command
     try:
         command = importlib.import_module(f"harness.cli.{name}")
         parser = argparse.ArgumentParser(
@@ -61,7 +63,7 @@ def _run(words: list[str]) -> int:
         )
         command.add_arguments(parser)
         parse = getattr(command, "parse", argparse.ArgumentParser.parse_intermixed_args)
-        return command.run(parse(parser, words[1:]))
+        return command.run(parse(parser, argv[1:]))
     except HarnessError as problem:
         console.error(str(problem))
         return problem.status
@@ -79,7 +81,7 @@ def _run(words: list[str]) -> int:
 
 @contextlib.contextmanager
 def heavy_imports() -> Iterator[None]:
-    """Importing torch makes many objects and little garbage, so looking for some is wasted time."""
+    """Turn the garbage collector off for a block of imports. Importing torch makes many objects and little garbage."""
     gc.disable()
     try:
         yield

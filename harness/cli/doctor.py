@@ -41,6 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _test(device: str, as_json: bool) -> int:
+    """Run the self-test on a device, print its result, and return the exit status."""
     with heavy_imports():
         import torch
 
@@ -55,8 +56,9 @@ def _test(device: str, as_json: bool) -> int:
         printing.as_json({"passed": passed, **about, "checks": [dataclasses.asdict(check) for check in checks]})
     else:
         console.say(f"\n{_system()}, torch {torch.__version__}")
-        console.say(f"{machine.device}: {machine.hardware}{f', driver {machine.driver}' if machine.driver else ''}\n")
-        rows = [[one.name, one.precision, "passed" if one.passed else "failed", one.detail] for one in checks]
+        driver = f", driver {machine.driver}" if machine.driver else ""
+        console.say(f"{machine.device}: {machine.hardware}{driver}\n")
+        rows = [[check.name, check.precision, "passed" if check.passed else "failed", check.detail] for check in checks]
         printing.table([["check", "precision", "result", "detail"], *rows])
         console.say("\nEverything holds." if passed else "\nSomething failed. Please paste this into a bug report.")
     return int(not passed)

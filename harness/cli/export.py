@@ -29,9 +29,9 @@ def run(arguments: argparse.Namespace) -> int:
     with heavy_imports():
         from harness.checkpoint.foreign import export
 
-    with choosing.chosen(arguments) as found:
-        if found is None:
+    with choosing.chosen(arguments) as checkpoint:
+        if checkpoint is None:
             raise InputError(f"{arguments.path} is neither a run nor a checkpoint of one. Name one of those.")
-        export.write(found, output, arguments.ema)
-    console.say(f"Wrote step {found.manifest.step} to {output}.")
+        export.write(checkpoint, output, arguments.ema)
+    console.say(f"Wrote step {checkpoint.manifest.step} to {output}.")
     return 0

@@ -24,10 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    paths, output = [Path(path).expanduser() for path in arguments.paths], arguments.output
+    paths = [Path(path).expanduser() for path in arguments.paths]
+    output = Path(arguments.output).expanduser() if arguments.output else None
     if missing := [str(path) for path in paths if not path.exists()]:
         raise InputError(f"There is nothing at {console.some(missing)}. Correct the path.")
-    if output and (output := Path(output).expanduser()).suffix.lower() != ".csv":
+    if output and output.suffix.lower() != ".csv":
         raise InputError(f"Cannot write predictions to {output}. Name a file that ends in .csv.")
     if output and output.resolve() in [path.resolve() for path in paths]:
         raise InputError(f"{output} is an input, which would be lost. Choose another output.")
@@ -48,7 +49,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _write(lines: Iterable[list[Any]], file: TextIO) -> int:
-    writer, count = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n"), -1
+    """Write a header and predictions as CSV, and return the number of predictions."""
+    writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+    count = -1  # the header is no prediction
     for line in lines:
         writer.writerow([console.as_cell(value) if isinstance(value, str) else value for value in line])
         count += 1

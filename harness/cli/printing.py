@@ -1,4 +1,4 @@
-"""Tables and JSON on standard output."""
+"""This module prints tables and JSON on standard output."""
 
 import json
 import os
@@ -11,12 +11,13 @@ from harness.evidence.tables import Table
 from harness.record.status import Status
 from harness.runtime import console
 
+_BOLD = 1  # this and the colours are ANSI codes
 _COLOURS = {"finished": 32, "exact": 32, "running": 36, "restored": 36, "stopped": 33, "close": 33}
 _COLOURS.update(passed=32, failed=31, crashed=31, broken=31)
 
 
 def table(rows: Table) -> None:
-    """Lines are never wrapped or cut, so that a path can be copied and a pipe can be searched."""
+    """Print a table. Lines are never wrapped or cut, so that a path can be copied and a pipe can be searched."""
     from rich.cells import cell_len
 
     cells = [[console.plain(cell).replace("\n", "\\n").replace("\t", "\\t") for cell in row] for row in rows]
@@ -26,12 +27,15 @@ def table(rows: Table) -> None:
         line = ""
         for heading, cell, width in zip(cells[0], row, widths, strict=True):
             code = _COLOURS.get(cell) if heading in ("state", "seam", "result") else None
-            code = code if number else 1
-            line += (f"\x1b[{code}m{cell}\x1b[0m" if coloured and code else cell) + " " * (width - cell_len(cell) + 2)
+            if number == 0:
+                code = _BOLD
+            line += f"\x1b[{code}m{cell}\x1b[0m" if coloured and code else cell
+            line += " " * (width - cell_len(cell) + 2)
         print(line.rstrip().encode(sys.stdout.encoding, "backslashreplace").decode(sys.stdout.encoding))
 
 
 def over_seeds(statuses: Sequence[Status]) -> None:
+    """Print the mean and spread over seeds, if some of these runs differ only in their seed."""
     if summary := tables.over_seeds(statuses):
         print()
         table(summary)

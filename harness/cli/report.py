@@ -18,8 +18,8 @@ def run(arguments: argparse.Namespace) -> int:
     output = Path(arguments.output).expanduser()
     if output.suffix.lower() not in (".html", ".png") or output.is_dir():
         raise InputError(f"Cannot write a report to {output}. Name a file that ends in .html or .png.")
-    found = [run for path in arguments.paths for run in locate.runs(path, Wanted(logs=True))]
-    folders = list({run.path.resolve(): run for run in found}.values())
+    runs = [run for path in arguments.paths for run in locate.runs(path, Wanted(logs=True))]
+    folders = list({run.path.resolve(): run for run in runs}.values())
     from harness.evidence import report
 
     report.write(folders, output)

@@ -1,1 +1,1 @@
-"""Evidence that a run really continued: its status, checks, comparisons, drills and reports."""
+"""This package holds the commands' work of showing and testing runs: check, drill, reproduce, report and doctor."""

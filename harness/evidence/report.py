@@ -1,4 +1,4 @@
-"""`report`: one page, or one picture, that needs no other file."""
+"""This module does `report`: it writes one page, or one picture, that needs no other file."""
 
 import io
 import warnings
@@ -21,17 +21,20 @@ _BADGES = {"state": ("running", "finished", "stopped", "failed", "crashed"), "se
 
 
 def write(folders: Sequence[RunFolder], output: Path) -> None:
+    """Write the report of these runs, as a picture if `output` ends in .png and otherwise as HTML."""
     names = tables.labels([str(folder) for folder in folders])
-    runs = [Drawn(name, status.of(one), curves.read(one.metrics)) for name, one in zip(names, folders, strict=True)]
-    picture, as_png = io.BytesIO(), output.suffix.lower() == ".png"
+    runs = [
+        Drawn(name, status.of(folder), curves.read(folder.metrics)) for name, folder in zip(names, folders, strict=True)
+    ]
+    picture = io.BytesIO()
+    as_png = output.suffix.lower() == ".png"
     with matplotlib.rc_context(charts.STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         metadata = {} if as_png else {"Creator": None, "Date": None, "Format": None, "Type": None}
         charts.figure(runs).savefig(picture, format="png" if as_png else "svg", dpi=130, metadata=metadata)
     output.parent.mkdir(parents=True, exist_ok=True)
-    files.write_whole(
-        output, picture.getvalue() if as_png else _page(folders, runs, picture.getvalue().decode()).encode()
-    )
+    content = picture.getvalue() if as_png else _page(folders, runs, picture.getvalue().decode()).encode()
+    files.write_whole(output, content)
 
 
 def _settings_or_nothing(folder: RunFolder) -> Settings:
@@ -44,7 +47,9 @@ def _settings_or_nothing(folder: RunFolder) -> Settings:
 
 
 def _page(folders: Sequence[RunFolder], runs: Sequence[Drawn], svg: str) -> str:
-    names, ranked = [run.label for run in runs], sorted(runs, key=lambda run: status.rank(run.status))
+    """Return the HTML page, with the chart `svg` inside it."""
+    names = [run.label for run in runs]
+    ranked = sorted(runs, key=lambda run: status.rank(run.status))
     settings = tables.differing([_settings_or_nothing(folder) for folder in folders], names)
     if len(settings[0]) > len(settings) > 1:  # a sweep has many runs and few settings
         settings = [list(row) for row in zip(["run", *names], *settings[1:], strict=True)]

@@ -1,4 +1,4 @@
-"""Runs that differ only in their seed, and the mean and spread of their results."""
+"""This module groups runs that differ only in their seed, and gives the mean and spread of their results."""
 
 import contextlib
 import json
@@ -19,6 +19,8 @@ from harness.runtime.errors import InputError
 
 @dataclass(frozen=True)
 class Group:
+    """A Group summarizes the finished runs that have the same settings but for the seed."""
+
     settings: dict[str, Any]  # flat, and without the seed
     runs: list[str]
     metric: str
@@ -28,21 +30,32 @@ class Group:
 
 
 def groups(statuses: Sequence[status.Status]) -> list[Group]:
-    """Of the finished runs, best first. It is empty unless some setting was run with more than one seed."""
-    found: dict[str, dict[Any, status.Status]] = defaultdict(dict)
-    for one in (one for one in statuses if one["state"] == "finished" and status.score(one) is not None):
-        with contextlib.suppress(InputError):
-            folder = mirrored.FETCHED.get(one["dir"]) or RunFolder(Path(one["dir"]))
-            flat = flatten(with_defaults(folder.settings(one_of_many=True)))
-            swept = {key.removeprefix("run.sweep.") for key in flat if key.startswith("run.sweep.")}
-            shared = {key: value for key, value in flat.items() if class_of(key) != schema.OPERATIONS or key in swept}
-            seed, best = shared.pop("seed", None), one["best"] or {"monitor": "train/loss", "mode": "min"}
-            found[json.dumps([shared, best["monitor"], best["mode"]], sort_keys=True, default=str)][seed] = one
-    made = []
-    for key, runs in found.items() if any(len(runs) > 1 for runs in found.values()) else ():
-        (settings, metric, mode), values = json.loads(key), [status.score(one) or 0.0 for one in runs.values()]
-        spread = statistics.stdev(values) if len(values) > 1 else None
-        made.append(
-            Group(settings, [one["dir"] for one in runs.values()], metric, mode, statistics.fmean(values), spread)
-        )
-    return sorted(made, key=lambda group: (group.metric, -group.mean if group.mode == "max" else group.mean))
+    """Group the finished runs, best first. Return no group unless some setting was run with more than one seed."""
+    # The key is the JSON of all that a group's runs share. Each value maps a seed to its run.
+    grouped: dict[str, dict[Any, status.Status]] = defaultdict(dict)
+    for run in statuses:
+        if run["state"] != "finished" or status.score(run) is None:
+            continue
+        with contextlib.suppress(InputError):  # a damaged config only keeps its run out of the statistics
+            settings = _settings_that_matter(run)
+            seed = settings.pop("seed", None)
+            best = run["best"] or {"monitor": "train/loss", "mode": "min"}
+            grouped[json.dumps([settings, best["monitor"], best["mode"]], sort_keys=True, default=str)][seed] = run
+    if all(len(runs) == 1 for runs in grouped.values()):
+        return []
+    summaries = []
+    for key, runs in grouped.items():
+        settings, metric, mode = json.loads(key)
+        scores = [status.score(run) or 0.0 for run in runs.values()]
+        spread = statistics.stdev(scores) if len(scores) > 1 else None
+        folders = [run["dir"] for run in runs.values()]
+        summaries.append(Group(settings, folders, metric, mode, statistics.fmean(scores), spread))
+    return sorted(summaries, key=lambda group: (group.metric, -group.mean if group.mode == "max" else group.mean))
+
+
+def _settings_that_matter(run: status.Status) -> dict[str, Any]:
+    """Return a run's flat settings, without those that move no bit unless a sweep varied them."""
+    folder = mirrored.FETCHED.get(run["dir"]) or RunFolder(Path(run["dir"]))
+    flat = flatten(with_defaults(folder.settings(one_of_many=True)))
+    swept = {key.removeprefix("run.sweep.") for key in flat if key.startswith("run.sweep.")}
+    return {key: value for key, value in flat.items() if class_of(key) != schema.OPERATIONS or key in swept}

@@ -1,4 +1,4 @@
-"""`doctor`: for each kind of device, what is there or how to get it."""
+"""This module does `doctor`: it says which devices this machine has, and how to get the others working."""
 
 from collections.abc import Iterator
 
@@ -8,6 +8,7 @@ from harness.runtime.hardware import devices, ipex
 
 
 def lines() -> Iterator[str]:
+    """Yield the lines of the survey: the CPU, each kind of accelerator, and IPEX."""
     yield f"device=auto chooses {devices.resolve('auto')}."
     yield f"cpu: {devices.hardware(devices.CPU)}, {devices.cores()} cores, {torch.backends.cpu.get_cpu_capability()}"
     for kind in dict.fromkeys([*devices.KINDS, devices.resolve("auto").type]):
@@ -21,6 +22,7 @@ def lines() -> Iterator[str]:
         if remedy := devices.remedy(kind):
             yield "  " + remedy.replace("\n", "\n  ")
     reason = ipex.why_unusable(devices.CPU)
-    yield f"\nipex: {reason.splitlines()[0] if reason else f'{ipex.version()} is ready.'}"
+    state = reason.splitlines()[0] if reason else f"{ipex.version()} is ready."
+    yield f"\nipex: {state}"
     yield "  Intel has retired IPEX, and device=xpu needs only PyTorch. For ipex=true all the same:"
     yield f"  On cpu: {ipex.INSTALL_CPU}\n  On xpu: {ipex.INSTALL_XPU}"

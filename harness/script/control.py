@@ -41,9 +41,6 @@ class ScratchRun:
         return Path(f"{self.folder}-others")
 
 
-Orders = ScratchRun
-
-
 @dataclass(frozen=True)
 class Directions:
     """Directions say where one `Run` of a script is written, and how it reports to whatever started the script."""

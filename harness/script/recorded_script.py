@@ -1,4 +1,7 @@
-"""`python -m harness.script.recorded_script SCRIPT ...`: the script as a run recorded it, whatever is on disk now."""
+"""This module runs a script as a run recorded it, whatever is on disk now.
+
+It is started as `python -m harness.script.recorded_script SCRIPT ...`, with the record named in the environment.
+"""
 
 import importlib.machinery
 import os
@@ -10,17 +13,21 @@ from harness.record import code_record
 from harness.runtime import user_code
 
 
-def main(words: list[str]) -> None:
+def main(argv: list[str]) -> None:
+    """Run the recorded main module as Python would for `python ARGV`, with its imports taken from the record too."""
     source = code_record.CodeRecord.at(Path(os.environ[code_record.VARIABLE])).sources()["__main__"]
     code_record.use(None)
     del os.environ[code_record.VARIABLE]
-    module = sys.modules["__main__"] = types.ModuleType("__main__")
-    module.__file__, sys.argv = source.path, words
-    if words[0] == "-m":
-        name = words[1] + ".__main__" * source.path.endswith("__main__.py")
-        module.__spec__, sys.argv = importlib.machinery.ModuleSpec(name, None), [source.path, *words[2:]]
+    module = types.ModuleType("__main__")
+    module.__file__ = source.path
+    sys.modules["__main__"] = module
+    if argv[0] == "-m":
+        name = f"{argv[1]}.__main__" if source.path.endswith("__main__.py") else argv[1]
+        sys.argv = [source.path, *argv[2:]]
+        module.__spec__ = importlib.machinery.ModuleSpec(name, None)
         module.__package__ = module.__spec__.parent
     else:
+        sys.argv = argv
         sys.path[0] = os.path.dirname(source.path)
     user_code.execute(source, module)
 

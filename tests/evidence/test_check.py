@@ -8,6 +8,7 @@ from support import column, harness
 
 def test_check_gives_the_loss_on_both_sides_and_flags_a_jump():
     recipe = ("train", "run.dir=run", "resume=auto", "model.hidden=[16]", "optimizer.lr=0.01")
+    recipe += ("checkpoint.overlap=0",)  # a repeated step would break the seam, and the jump is to be the only sign
     harness(*recipe, "trainer.stop_at=100")
     harness(*recipe, "trainer.stop_at=200")
     harness(*recipe, "trainer.stop_at=230", plant=[("faults.tamper", "weights")])
