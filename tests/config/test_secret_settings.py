@@ -13,7 +13,7 @@ from harness.runtime import secrets
 from harness.runtime.errors import InputError
 from harness.training import targets
 
-from support import PROJECT, TINY, assert_same, harness, refused, seams, tiny
+from support import PROJECT, TINY, WARM_SCRIPTS, assert_same, harness, refused, seams, tiny
 
 SECRET = "hush-0123456789"
 OWN = ("model=custom", "model._target_=builtins.dict")
@@ -156,8 +156,8 @@ with Run("run", recipe=arguments, progress=False) as run:
 
 def test_a_scripts_secret_is_in_no_file_and_a_rerun_reads_it_from_the_environment():
     Path("train.py").write_text(SCRIPT)
-    harness("run", "train.py", "--api-key", "hush-first", "--sos-token", "1")
-    harness("run", "train.py", "--api-key", "hush-rotated", "--sos-token", "1")
+    harness("run", "train.py", "--api-key", "hush-first", "--sos-token", "1", plant=WARM_SCRIPTS)
+    harness("run", "train.py", "--api-key", "hush-rotated", "--sos-token", "1", plant=WARM_SCRIPTS)
     assert not [path for path in holders("run") if not path.name.endswith("train.py")]
     assert "HARNESS_SECRET_API_KEY" in refused("reproduce", "run")
-    harness("reproduce", "run", HARNESS_SECRET_API_KEY="hush-third")
+    harness("reproduce", "run", plant=WARM_SCRIPTS, HARNESS_SECRET_API_KEY="hush-third")
