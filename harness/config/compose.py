@@ -60,9 +60,6 @@ def prepare_overrides(overrides: Sequence[str]) -> list[str]:
     return prepared
 
 
-quote_paths = prepare_overrides
-
-
 def _needs_quotes(key: str, value: str) -> bool:
     """Return whether Hydra might misread a path. Its grammar has no accents, and takes 2024_01_15 for a number."""
     if not value or value[0] in "'\"" or "${" in value:

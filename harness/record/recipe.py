@@ -89,12 +89,6 @@ def _changes_to_script(old: Settings, new: Settings) -> list[Difference]:
     return compare_flat(old_values, new_values)
 
 
-def require_same(folder: RunFolder, checkpoint: Manifest | None, settings: Settings) -> None:
-    """Call `check` against a checkpoint, if there is one."""
-    if checkpoint:
-        check(folder, settings, checkpoint=checkpoint)
-
-
 def settings_of(folder: RunFolder) -> Settings:
     """Return a run's settings from config.yaml, corrected by the recipe in its newest manifest.
 

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 import xxhash
 
-from harness.record import comparison
 from harness.runtime import clock, command_secrets, signals, user_code
 from harness.runtime.hardware import devices
 from harness.runtime.user_code import Source
@@ -41,9 +40,6 @@ def _accelerator_facts(device: torch.device) -> dict[str, Any]:
     if device.type == "cuda":
         facts.update({"cuDNN": torch.backends.cudnn.version(), **devices.tf32()})
     return {key: value for key, value in facts.items() if value is not None}
-
-
-changes = comparison.numerics_changes
 
 
 @functools.cache
