@@ -18,7 +18,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from harness.config import hydra_private, schema, secret_settings, yaml_files
+from harness.config import hydra_private, schema, secret_overrides, yaml_files
 from harness.config.groups import GROUPS
 from harness.config.settings import flatten, override
 from harness.config.validate import resolve, unknown_key, validate
@@ -56,7 +56,7 @@ def prepare_overrides(overrides: Sequence[str]) -> list[str]:
         if key.startswith(_OPEN_KEYS):
             # Any name may follow these keys. Hydra wants a + for that.
             line = f"++{line}"
-        prepared.append(secret_settings.out_of_override(line))
+        prepared.append(secret_overrides.out_of_override(line))
     return prepared
 
 

@@ -103,7 +103,8 @@ def append(path: Path, *new_events: Event) -> bool:
     Each event's checksum also covers the line before it, so that a missing line shows.
     """
     try:
-        files.repair_tail(path)
+        if torn := files.repair_tail(path).strip():
+            console.warn(f"{path} ended in an unfinished or damaged line of {len(torn):,} bytes, which is dropped.")
         with open(path, "a+b") as file:
             _, line = next(files.lines_backwards(file), (0, b""))
             lines = []
