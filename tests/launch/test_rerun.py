@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support import contents, harness, refused
+from support import WARM_SCRIPTS, contents, harness, refused
 
 pytestmark = pytest.mark.slow  # each rerun is a new interpreter
 
@@ -40,6 +40,11 @@ def train(*arguments, **environment):
     harness("train.py", *arguments, plant=[started_here], **environment)
 
 
+def failing(*words):
+    """Run a command that must exit 1. Its script is forked, which is quick but leaves the sandbox out."""
+    return harness(*words, status=1, plant=WARM_SCRIPTS)
+
+
 def write_script(noise="0", also="pass", logged="nll=loss, step_time=time.time()"):
     Path("train.py").write_text(SCRIPT.format(noise=noise, also=also, logged=logged))
 
@@ -57,9 +62,9 @@ def test_a_rerun_finds_a_scripts_second_run_and_changes_no_file_or_mirror():
 def test_a_loss_by_another_name_is_compared_by_every_command():
     write_script(noise="unseeded.random()")
     train(6, "short"), train(8, "long")
-    assert harness("check", "short", "--against", "long", "--json", status=1).json["against"]["key"] == "train/nll"
-    assert harness("reproduce", "long", "--steps", 3, "--json", status=1).json["comparison"]["key"] == "train/nll"
-    assert "train/nll is now" in harness("export", "long", "--step", 3, "-o", "a.pt", status=1).text
+    assert failing("check", "short", "--against", "long", "--json").json["against"]["key"] == "train/nll"
+    assert failing("reproduce", "long", "--steps", 3, "--json").json["comparison"]["key"] == "train/nll"
+    assert "train/nll is now" in failing("export", "long", "--step", 3, "-o", "a.pt").text
 
 
 def test_a_run_that_logs_no_result_passes_only_by_its_state():
@@ -68,8 +73,8 @@ def test_a_run_that_logs_no_result_passes_only_by_its_state():
     for run in ("short", "long"):
         shutil.rmtree(min(Path(run, "checkpoints").glob("step-*")))
     assert "nothing could be compared" in refused("check", "short", "--against", "long")
-    assert "Nothing is proved" in harness("reproduce", "long", "--steps", 3, status=1).text
-    assert "the state now differs" in harness("export", "long", "--step", 7, "-o", "a.pt", status=1).text
+    assert "Nothing is proved" in failing("reproduce", "long", "--steps", 3).text
+    assert "the state now differs" in failing("export", "long", "--step", 7, "-o", "a.pt").text
 
 
 def test_a_script_that_must_change_a_file_needs_the_flag_that_the_refusal_names():
