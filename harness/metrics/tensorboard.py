@@ -16,7 +16,7 @@ from harness.metrics.rows import Row
 from harness.runtime import console, files
 
 _PREFIX = "events.out.tfevents."
-_NOT_A_CURVE = "work/buffer_digest"  # a hash, which only seams compare
+_NOT_A_CURVE = "work/model_digest"  # a hash, which only seams compare
 _LAYOUT = {
     "Training": {"Loss": r"(train|val|test)[^/]*/.*loss", "Rate": r"train/(.*/)?lr$"},
     "Scores": {"Validation and test": r"(val|test)[^/]*/(?!.*loss)"},
