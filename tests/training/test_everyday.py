@@ -23,13 +23,11 @@ from support import (
     harness,
     kept,
     manifest,
-    python,
     refused,
     rows,
     status,
     tensors,
     tiny,
-    torchrun_words,
 )
 
 MEDIAN = ("eval.metrics.middle._target_=mine.MedianError", "+model.norm=false", "+model.dropout=0")
@@ -45,7 +43,7 @@ def test_a_metric_sees_the_whole_split_and_can_pick_the_best():
 @pytest.mark.slow
 def test_torchmetrics_gives_the_same_on_three_ranks():
     f1 = ("eval.metrics.f1={_target_:torchmetrics.F1Score,task:multiclass,num_classes:4,average:macro}",)
-    python(*torchrun_words(3, *TINY, *MEDIAN, "+" + f1[0], "strategy=ddp", "run.dir=run", "trainer.epochs=1"))
+    harness("train", *TINY, *MEDIAN, "+" + f1[0], "strategy=ddp", "run.dir=run", "trainer.epochs=1", ranks=3)
     alone = harness("eval", "run", "--json").json
     assert [alone["val/f1"], alone["val/middle"]] == pytest.approx(
         [rows("run")[-1][key] for key in ("val/f1", "val/middle")]
