@@ -42,6 +42,7 @@ class Evaluator:
     objects: MetricObjects
     plan: Plan | None = None
     eval_weights: EvalWeights | None = None
+    most_batches: int | None = None  # how many batches of a split to read, if not all
 
     def is_due(self, step: int) -> bool:
         """Return whether an evaluation follows this step: at the configured interval, and after the last step."""
@@ -89,7 +90,7 @@ class Evaluator:
         metrics: dict[str, float] = {}
         with self.eval_weights.in_place() if self.eval_weights else contextlib.nullcontext():
             for suffix, model in self.models.items():
-                means = self._means(model, self.data.named[name], most)
+                means = self._means(model, self.data.named[name], most or self.most_batches)
                 metrics |= {f"{name}{suffix}/{key}": value for key, value in means.items()}
         return metrics
 

@@ -10,7 +10,7 @@ import torch
 from harness.checkpoint.reader import EVAL_WEIGHTS
 from harness.config.schema import Config
 from harness.config.settings import override, seconds_in
-from harness.data.batches import BatchSource
+from harness.data.batches import BatchSource, shortened
 from harness.metrics.progress import metrics_text
 from harness.record import code_record
 from harness.record.folder import RunFolder
@@ -31,6 +31,17 @@ from harness.training.time_limit import TimeLimit
 AfterStep = Callable[["Trainer"], object]
 
 
+@dataclasses.dataclass(frozen=True)
+class WithShortEpochs:
+    """This `AfterStep` also cuts epochs and evaluations to so many batches, so that a drill soon crosses their ends."""
+
+    after_step: AfterStep
+    batches: int
+
+    def __call__(self, trainer: "Trainer") -> object:
+        return self.after_step(trainer)
+
+
 def train(
     config: Config, folder: RunFolder, heartbeat: Heartbeat, ranks: Ranks, after_step: AfterStep | None = None
 ) -> None:
@@ -40,10 +51,11 @@ def train(
     devices.keep_freed_memory()
     code_record.use(_recorder(config, folder) if config.code == "recorded" else None)
     options = preflight.options(config, settled.precision, device, folder, heartbeat, ranks)
+    epoch_batches = after_step.batches if isinstance(after_step, WithShortEpochs) else None
     try:
         with RunCore(options) as run:
             with heartbeat.patient():
-                trainer = Trainer(settled, run, device)
+                trainer = Trainer(settled, run, device, epoch_batches)
             heartbeat.note_libraries()
             trainer.fit(after_step)
     except NonFinite as error:
@@ -106,7 +118,8 @@ class Trainer:
             return False
         return self._time_limit.is_up(self.evaluator.batch_count(), self.run.save_seconds)
 
-    def __init__(self, config: Config, run: RunCore, device: torch.device) -> None:
+    def __init__(self, config: Config, run: RunCore, device: torch.device, epoch_batches: int | None = None) -> None:
+        """Build and restore the run's objects. `epoch_batches` cuts each epoch and evaluation short, for a drill."""
         self.config = config
         self.run = run
         self.device = device
@@ -131,6 +144,10 @@ class Trainer:
         if order:
             run.cursor.name_samples = lambda: samplers.names(self.data, order, run.cursor)
         self.plan = preflight.plan(config, run, batching, self.data)
+        if epoch_batches and batching.count() > epoch_batches:
+            length = epoch_batches * batching.size
+            self.plan = dataclasses.replace(self.plan, batching=dataclasses.replace(batching, samples=length))
+            draw = shortened(draw, length)
         self.batches = BatchSource(run.cursor, draw)
         run.best.modes = parts.metric_objects.modes()
 
@@ -143,6 +160,7 @@ class Trainer:
         self.train_step = training.train_step
         self.schedules = training.schedules
         self.evaluator = training.evaluator
+        self.evaluator.most_batches = epoch_batches
         self.eval_weights = training.eval_weights
         self.evaluator.require(preflight.watched_metrics(config))
 
