@@ -40,7 +40,7 @@ def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespac
 def run(arguments: argparse.Namespace) -> int:
     config = None if arguments.script else configuring.composer(arguments).config(arguments.overrides)
     with heavy_imports():
-        from harness.evidence.drill import drill
+        from harness.evidence.drill.drill import drill
         from harness.launch import single
         from harness.launch.rerun import Script
         from harness.script.wanted_run import WantedRun
@@ -62,6 +62,8 @@ def run(arguments: argparse.Namespace) -> int:
         else:
             console.say(f"{_HEADLINES[result.verdict]} {result.comparison}.")
         console.say(result.comparison.coverage)
+        if result.coverage:
+            console.say(str(result.coverage))
         if result.note:
             console.warn(result.note)
         if result.cause:

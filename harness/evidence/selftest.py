@@ -22,7 +22,7 @@ from harness.record.folder import RunFolder
 from harness.runtime.errors import RunError
 from harness.runtime.hardware import capabilities, devices
 from harness.runtime.heartbeat import Heartbeat
-from harness.script import witness
+from harness.script import state_recorder
 from harness.training.trainer import Trainer
 
 MODELS = {
@@ -139,7 +139,7 @@ def _train(jobs: Sequence[_Job], heartbeat: Heartbeat) -> None:
 
 def _kill(trainer: Trainer) -> None:
     if trainer.run.step == KILL_AFTER:
-        witness.kill(trainer.run)
+        state_recorder.kill(trainer.run)
 
 
 def _require_state_on_device(trainer: Trainer) -> None:

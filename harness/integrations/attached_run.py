@@ -23,7 +23,7 @@ from harness.runtime.seeding import Seeder
 from harness.script import advice, loop_state, opening
 from harness.script.feed import Feed
 from harness.script.loop_state import LoopState
-from harness.script.witness import Witness
+from harness.script.state_recorder import StateRecorder
 
 
 class AttachedRun:
@@ -47,9 +47,10 @@ class AttachedRun:
             self.core = cleanup.enter_context(core)
             self.cleanup = cleanup.pop_all()
         self._ends_script = directions.ends_script
-        self._recorder = None if directions.watch is None else Witness(**directions.watch)
+        self._recorder = None if directions.watch is None else StateRecorder(**directions.watch)
         self.loop_state = LoopState(core.state)
-        self._feed = Feed(core, self.loop_state, self._recorder.epoch_batches if self._recorder else None)
+        self._feed = Feed(core, self.loop_state)
+        self._feed.epoch_batches = self._recorder.epoch_batches if self._recorder else None
         Seeder(options.seed, "setup", devices=devices.seeders([devices.resolve("auto")])).reseed()
         return self
 
@@ -101,7 +102,7 @@ class AttachedRun:
 
     def _record(self, resumed: bool = False) -> None:
         if self._recorder and not self.core.overlapping:
-            self._recorder.of_script(self.core, self._variables(), resumed)
+            self._recorder.of_variables(self.core, self._variables(), resumed)
 
     def finish(self) -> None:
         """Save the last step. Raise if a signal came meanwhile, or if this run is only a rerun."""

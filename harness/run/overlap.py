@@ -61,14 +61,22 @@ class Outcome:
         return [name for name, digest in self.state.items() if other.state.get(name, digest) != digest]
 
 
-def _digests(state: State) -> dict[str, str]:
-    """Return a digest for each tracked object. A value that is named like a time is left out, as it is in a row."""
-    by_object: dict[str, dict[str, str]] = defaultdict(dict)
+def comparable_leaves(state: State) -> dict[str, str]:
+    """Return a digest of each tracked value that a repeated step must give again. Times, for one, are left out."""
+    comparable = {}
     for path, leaf in state.leaves().items():
-        name = path.partition("/")[0]
-        is_clock = state.kinds.get(name) in ("dict", "object") and comparison.is_measurement(path.rpartition("/")[2])
+        kind = state.kinds.get(path.partition("/")[0])
+        is_clock = kind in ("dict", "object") and comparison.is_measurement(path.rpartition("/")[2])
         if not is_clock and not path.startswith(_NOT_DIGESTED):
-            by_object[name][path] = leaf
+            comparable[path] = leaf
+    return comparable
+
+
+def _digests(state: State) -> dict[str, str]:
+    """Return one digest for each tracked object."""
+    by_object: dict[str, dict[str, str]] = defaultdict(dict)
+    for path, leaf in comparable_leaves(state).items():
+        by_object[path.partition("/")[0]][path] = leaf
     return {name: manifest.digest(leaves)[:16] for name, leaves in by_object.items()}
 
 

@@ -32,17 +32,20 @@ class CallSite:
 
     def __init__(self) -> None:
         """Note the with-statement that is entering the Run. Loops around that one are not the run's."""
-        frame = next(_callers())
-        self._entered_code = frame.f_code
-        self._entered_line = frame.f_lineno
-        _statements_around(frame)  # the file is parsed now, before anyone can edit it
+        self._entered_lines = {(id(frame), frame.f_code): frame.f_lineno for frame in _callers()}
+        _statements_around(next(_callers()))  # the file is parsed now, before anyone can edit it
+
+    def _entered_line(self, frame: FrameType) -> int | None:
+        """Return the line that a frame was at when the Run was entered, or None if it has been called since."""
+        return self._entered_lines.get((id(frame), frame.f_code))
 
     def _frames(self) -> Iterator[tuple[FrameType, list[ast.stmt] | None]]:
         """Yield each frame, innermost first, with the statements around its current line, outermost first."""
         for frame, _ in zip(_callers(), range(MOST_FRAMES), strict=False):
             statements = _statements_around(frame)
-            if frame.f_code is self._entered_code:
-                yield frame, statements and [node for node in statements if node.lineno >= self._entered_line]
+            entered_line = self._entered_line(frame)
+            if entered_line is not None:
+                yield frame, statements and [node for node in statements if node.lineno >= entered_line]
                 return
             yield frame, statements
 
@@ -50,7 +53,7 @@ class CallSite:
         """Return the script's variables by name. An inner frame's hide those of the frames around it."""
         variables: dict[str, Any] = {}
         for frame, _ in self._frames():
-            if frame.f_code is self._entered_code or not is_installed(frame.f_code.co_filename):
+            if self._entered_line(frame) is not None or not is_installed(frame.f_code.co_filename):
                 variables = _namespace(frame) | variables
         return variables
 
@@ -70,11 +73,7 @@ class CallSite:
         _, statements = next(self._frames())
         if not statements or not self.is_outside_loops():
             return False
-        statement = statements[-1]
-        if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
-            function = statement.value.func
-            return getattr(function, "id", getattr(function, "attr", "")) in _PRINTERS
-        return isinstance(statement, ast.If | ast.Assert)
+        return _is_printing(statements[-1]) or isinstance(statements[-1], ast.If | ast.Assert)
 
     def has_loop_nearby(self) -> bool:
         """Return whether the call lies in a loop, or in a block that has one further down."""
@@ -95,6 +94,33 @@ class CallSite:
                 if isinstance(parent, _LOOPS):
                     return False
         return False
+
+    def is_in_for_header(self) -> bool:
+        """Return whether an iterator is being advanced by a `for` statement, which stops quietly at its end."""
+        return any(statements and isinstance(statements[-1], ast.For) for _, statements in self._frames())
+
+    def _loops(self) -> list[ast.For | ast.While]:
+        return [node for _, statements in self._frames() for node in statements or [] if isinstance(node, _LOOPS)]
+
+    def enumerate_counters(self) -> list[str]:
+        """Return the variables that count the turns of a loop around the call, by `enumerate`."""
+        counters = []
+        for loop in self._loops():
+            if (
+                isinstance(loop, ast.For)
+                and isinstance(loop.target, ast.Tuple)
+                and "enumerate(" in ast.unparse(loop.iter)
+            ):
+                counters.append(ast.unparse(loop.target.elts[0]))
+        return counters
+
+    def deciding_names(self) -> list[str]:
+        """Return the variables in the conditions of the loops around the call, unless those only decide on printing."""
+        names: set[str] = set()
+        for node in (node for loop in self._loops() for node in ast.walk(loop)):
+            if isinstance(node, ast.If | ast.While) and not all(map(_is_printing, node.body)):
+                names.update(part.id for part in ast.walk(node.test) if isinstance(part, ast.Name))
+        return sorted(names)
 
     def last_step(self) -> int | None:
         """Return the step after which the outermost loop that goes by `run.step` will end, if its source says so."""
@@ -155,6 +181,13 @@ def _parse(source: str) -> ast.Module | None:
         return ast.parse(source) if source else None
     except SyntaxError:  # a notebook's cell may have magics
         return None
+
+
+def _is_printing(statement: ast.stmt) -> bool:
+    if not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)):
+        return False
+    function = statement.value.func
+    return getattr(function, "id", getattr(function, "attr", "")) in _PRINTERS
 
 
 def _is_end_step(statement: ast.stmt) -> bool:

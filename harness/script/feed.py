@@ -23,11 +23,10 @@ FURTHER_LOADER = "For a further loader, give it a name: run.batches(other, name=
 class Feed:
     """A Feed holds the first loader's `Draw`, and the positions of the named loaders beside it."""
 
-    def __init__(self, core: RunCore, loop_state: LoopState, epoch_batches: int | None) -> None:
-        """`epoch_batches` cuts every epoch short, for a drill."""
+    def __init__(self, core: RunCore, loop_state: LoopState) -> None:
         self._core = core
         self._loop_state = loop_state
-        self._epoch_batches = epoch_batches
+        self.epoch_batches: int | None = None  # a drill cuts the first loader's epochs to this many batches
         self._sides: dict[str, SideLoader] = {}
         self._kept: dict[str | None, tuple[Any, Draw]] = {}  # by the loader's name: a source's keeper, and its Draw
         self._first_tensor: Callable[[], Any] | None = None  # a weak reference into the first batch that was drawn
@@ -37,7 +36,10 @@ class Feed:
         """Return the source of the first loader's batches, which moves the run's own cursor."""
         notes = self._core.notes
         notes.data = self._checked(request, notes.data)
-        return BatchSource(self._core.cursor, self._draw(request))
+        draw = self._draw(request)
+        if self.epoch_batches:
+            draw = batches.shortened(draw, self.epoch_batches * request.source.batch_offset)
+        return BatchSource(self._core.cursor, draw)
 
     def side(self, name: str) -> SideLoader:
         """Return the named loader, at its saved position if this is its first use."""
@@ -69,7 +71,7 @@ class Feed:
             length = len(request.source)
         except TypeError:
             return None
-        return min(length, self._epoch_batches or length)
+        return min(length, self.epoch_batches or length)
 
     def _checked(self, request: Request, saved: dict[str, Any]) -> dict[str, Any]:
         """Return the fingerprint to keep for a source. Raise if it is not the source that the run has had so far."""
@@ -102,7 +104,7 @@ class Feed:
             if source.keeper is not None:
                 self._kept[request.name] = source.keeper, draw
         self._loop_state.untracked.pass_over_generators_in(source)
-        return batches.shortened(draw, self._epoch_batches * source.batch_offset) if self._epoch_batches else draw
+        return draw
 
     def find_zipped_sides(self) -> None:
         """Mark the named loaders that the same `zip` has drawn from just before the first one."""

@@ -23,8 +23,8 @@ from harness.script.call_site import CallSite
 from harness.script.control import Directions
 from harness.script.feed import FURTHER_LOADER, Feed
 from harness.script.loop_state import LoopState
+from harness.script.state_recorder import StateRecorder
 from harness.script.step_marks import StepMarks
-from harness.script.witness import Witness
 
 MOST_BATCHES_IN_A_STEP = 4096
 NO_STEP = "Batches were drawn, and no step was ended. Loop over run.epochs, or call run.end_step after each update."
@@ -38,9 +38,9 @@ class ScriptLoop:
         self._core = core
         self._call_site = call_site
         self._ends_script = directions.ends_script
-        self._recorder = None if directions.watch is None else Witness(**directions.watch)
+        self._recorder = None if directions.watch is None else StateRecorder(**directions.watch)
         self.state = LoopState(core.state)
-        self._feed = Feed(core, self.state, self._recorder.epoch_batches if self._recorder else None)
+        self._feed = Feed(core, self.state)
         self._values: dict[str, Any] = {}  # what the step in progress has logged
         self._wants_save = False
         self._wants_pause = False
@@ -162,7 +162,7 @@ class ScriptLoop:
 
     def _record(self, resumed: bool = False) -> None:
         if self._recorder and not self._core.overlapping:
-            self._recorder.of_script(self._core, self._call_site.variables(), resumed)
+            self._recorder.of_script(self._core, self._call_site, resumed)
 
     def _is_between_steps(self) -> bool:
         is_idle = not (self._values or self.state.stepping or self._batches_in_step)
@@ -223,6 +223,8 @@ class ScriptLoop:
         if request.name is not None:
             batches = self._feed.side_batches(request, request.name)
         else:
+            if self._recorder and (request.endless or self._call_site.is_in_for_header()):
+                self._feed.epoch_batches = self._recorder.epoch_batches  # a bare `next` might not expect the end
             source = self._feed.main(request)
             batches = iter(source) if request.endless else source.rest_of_epoch()
         # A new run goes on after what this same iterator has shown, as it would with a plain loader.
@@ -270,6 +272,8 @@ class ScriptLoop:
             raise InputError("A run has one loop over run.epochs. Choose a phase inside it, by the epoch.")
         self._epoch_count = count
         core.notes.own_batches = False
+        if self._recorder and count > 1:
+            self._feed.epoch_batches = self._recorder.epoch_batches
         self.begin()
         seeder = Seeder(core.options.seed, "epoch", core.options.ranks.rank, devices=core.device_seeders)
         if core.notes.left_early is not None and count <= core.notes.left_early:

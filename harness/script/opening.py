@@ -138,7 +138,9 @@ def _ranks() -> Ranks:
         return Ranks()
     if dist.get_world_size() == 1:
         return Ranks()
-    signals.die_with_parent()  # a rank that outlived its agent would hold the lock
+    # A rank that outlived its launcher would hold the lock. Without torchrun, rank 0 is itself the launcher.
+    if dist.get_rank() > 0 or dist.is_torchelastic_launched():
+        signals.die_with_parent()
     return Ranks(dist.get_rank(), dist.get_world_size()).new_host_group()
 
 

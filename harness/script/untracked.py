@@ -26,6 +26,7 @@ from harness.script.call_site import is_installed
 from harness.script.step_marks import sample_of
 
 MOST_ITEMS = 64  # of each container, when searching the script's variables
+NOT_TRACKED = "is not tracked"  # the drill knows these faults by this
 _AVERAGES = ("ema", "averag", "swa")
 
 
@@ -152,10 +153,10 @@ class Untracked:
         for name, fingerprint in saved.items():
             if fingerprint is None:
                 if not at_epoch_start:  # there, the loop may well make it anew in any case
-                    yield f"{name} was replaced in training by an optimizer that is not tracked"
+                    yield f"{name} was replaced in training by another, which {NOT_TRACKED}"
             elif name in self._objects and fingerprint != self._first[name]:
                 if _surely_matters(name, self._objects[name]):
-                    yield f"{name} changes in training and is not tracked, so it has started anew"
+                    yield f"{name} changes in training, and {NOT_TRACKED}"
                 else:
                     console.warn(f"{name} is not tracked, and has started anew. If that matters, give it to run.track.")
 

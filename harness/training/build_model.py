@@ -49,6 +49,12 @@ def model(
         built = targets.build("model", options, root)
         if not isinstance(built, nn.Module):
             raise InputError(f"model._target_ gave a {type(built).__name__}. It must give an nn.Module.")
+        if any(cls.__name__ == "LightningModule" for cls in type(built).__mro__):  # by name, to spare the import
+            raise InputError(
+                f"model._target_ gave a LightningModule ({type(built).__name__}), whose training_step and "
+                "configure_optimizers would be ignored here. Keep its Trainer, and add harness.attach(trainer, path) "
+                "before trainer.fit. Or give the plain nn.Module that is inside it."
+            )
         # Pretrained models arrive wholly in eval mode. Where only parts are in it, that is the user's choice.
         return built if built.training else built.train()
     shape = data.shape or []

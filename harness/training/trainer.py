@@ -80,44 +80,6 @@ def _after_nan(error: NonFinite, folder: RunFolder) -> str:
 class Trainer:
     """A Trainer builds a config's objects in the order that makes a restore exact, and trains them."""
 
-    def fit(self, after_step: AfterStep | None = None) -> None:
-        """Train until the run is over. A stop leaves by an exception."""
-        run = self.run
-        obey(run.begin(self.plan.total))
-        if self.eval_weights:
-            self.eval_weights.train()
-        for batch in self._batches_left():
-            step = run.step + 1
-            last = False
-            metrics = self.train_step(batch)
-            self.schedules.step(step)
-            if self.evaluator.is_due(step):
-                evaluation, last = self.evaluator.evaluate(step, run.best)
-                metrics |= evaluation
-            self.schedules.watch(step, metrics, self.evaluator.validate)
-            obey(run.end_step(metrics, last=last))
-            if after_step and not run.overlapping:
-                after_step(self)
-
-    def _batches_left(self) -> Iterator[Any]:
-        """Yield batches until the run is as long as planned, out of patience, or out of time."""
-        run = self.run
-        first_step = run.step
-        batches = iter(self.batches)
-        patience = self.config.eval.patience or math.inf
-        while run.step < self.plan.total and run.best.since_best < patience:
-            if self._is_out_of_time():
-                obey(run.stop(Stop(cause="trainer.max_time"), with_overlap=run.step > first_step))
-                run.seed_next_step()
-            yield next(batches)
-        if run.step < self.plan.total:
-            console.say(f"Stopping early: no new best in {console.count(run.best.since_best, 'evaluation')}.")
-
-    def _is_out_of_time(self) -> bool:
-        if self._time_limit is None or self.run.overlapping:
-            return False
-        return self._time_limit.is_up(self.evaluator.batch_count(), self.run.save_seconds)
-
     def __init__(self, config: Config, run: RunCore, device: torch.device, epoch_batches: int | None = None) -> None:
         """Build and restore the run's objects. `epoch_batches` cuts each epoch and evaluation short, for a drill."""
         self.config = config
@@ -168,6 +130,45 @@ class Trainer:
         if seconds := seconds_in(config.trainer.max_time or 0):
             began = heartbeat.began or clock.command_began()
             self._time_limit = TimeLimit(began + seconds, self.ranks)
+
+    def fit(self, after_step: AfterStep | None = None) -> None:
+        """Train until the run is over. A stop leaves by an exception."""
+        run = self.run
+        obey(run.begin(self.plan.total))
+        if self.eval_weights:
+            self.eval_weights.train()
+        for batch in self._batches_left():
+            step = run.step + 1
+            last = False
+            metrics = self.train_step(batch)
+            self.schedules.step(step)
+            if self.evaluator.is_due(step):
+                evaluation, last = self.evaluator.evaluate(step, run.best)
+                metrics |= evaluation
+            self.schedules.watch(step, metrics, self.evaluator.validate)
+            obey(run.end_step(metrics, last=last))
+            if after_step and not run.overlapping:
+                after_step(self)
+
+    def _batches_left(self) -> Iterator[Any]:
+        """Yield batches until the run is as long as planned, out of patience, or out of time."""
+        run = self.run
+        first_step = run.step
+        batches = iter(self.batches)
+        patience = self.config.eval.patience or math.inf
+        while run.step < self.plan.total and run.best.since_best < patience:
+            if self._is_out_of_time():
+                obey(run.stop(Stop(cause="trainer.max_time"), with_overlap=run.step > first_step))
+                run.seed_next_step()
+            yield next(batches)
+        if run.step < self.plan.total:
+            console.say(f"Stopping early: no new best in {console.count(run.best.since_best, 'evaluation')}.")
+
+    def _is_out_of_time(self) -> bool:
+        if self._time_limit is None or self.run.overlapping:
+            return False
+        steps = 1 + self.config.checkpoint.overlap
+        return self._time_limit.is_up(self.evaluator.batch_count(), self.run.save_seconds, steps)
 
 
 class _RunRestorer(build.Restorer):

@@ -57,7 +57,7 @@ def test_run_passes_on_a_stop_and_does_not_restart_a_bug():
 
 def test_the_drill_passes_a_sound_script_and_names_what_another_forgot():
     result = harness("drill", "--json", LOOPS, "weighted", "run", plant=WARM_SCRIPTS).json
-    assert result["verdict"] == "resumable" and result["note"].startswith("lowest starts anew")
+    assert result["verdict"] == "resumable" and result["note"] is None
     text = harness("drill", LOOPS, "weighted", "run", FORGET="1", status=1, plant=WARM_SCRIPTS).text
     assert "scheduler changes in training, and is not tracked" in text
     assert not Path("run").exists() and not Path("done").exists()
