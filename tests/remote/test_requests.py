@@ -2,6 +2,8 @@
 
 import http.server
 import re
+import socket
+import struct
 import textwrap
 import threading
 import time
@@ -164,7 +166,14 @@ def test_a_thousand_objects_are_deleted_in_one_request(s3):
 
 def test_a_request_on_a_connection_that_the_store_has_dropped_is_repeated(s3):
     s3.objects["a/part"] = b""
-    s3.quirk = lambda _: len(s3.requests) == 1  # it hangs up without an answer
+
+    def reset_the_first(request):
+        if len(s3.requests) == 1:
+            request.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            request.rfile.close(), request.connection.close()
+            return True
+
+    s3.quirk = reset_the_first
     holds('Store("s3://runs/a").delete(["part"])')
     assert s3.requests == ["POST", "POST"] and not s3.objects
 
