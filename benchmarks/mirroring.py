@@ -1,4 +1,4 @@
-"""What a mirror costs ResNet-50, against a MinIO on loopback. Needs psutil and Linux.
+"""Measure what a mirror costs ResNet-50, against a MinIO on loopback. Needs psutil and Linux.
 
 A run with a mirror and one without take turns of a second, so that a machine whose speed drifts wrongs neither.
 """
@@ -22,7 +22,7 @@ from timing import HARNESS, last_record, wait_until
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import servers
 
-TURNS = 120  # of each run, which so has one save and its upload in the default interval's worth of training
+TURNS = 120  # seconds for each run: the default interval between saves, so that one upload falls into them
 
 
 def step(run):
@@ -30,21 +30,27 @@ def step(run):
 
 
 @contextlib.contextmanager
-def frozen(words, run):
-    """A command that has got going, and is stopped with all its processes."""
-    command = subprocess.Popen([*words, f"run.dir={run}"], stdout=subprocess.DEVNULL, start_new_session=True)
+def frozen(argv, run):
+    """Start a command, suspend it once it is training, and yield its processes."""
+    command = subprocess.Popen([*argv, f"run.dir={run}"], stdout=subprocess.DEVNULL, start_new_session=True)
     try:
         wait_until(lambda: step(run) >= 15)
-        processes = [own := psutil.Process(command.pid), *own.children(recursive=True)]
+        processes = processes_of(command)
         send(processes, signal.SIGSTOP)
         yield processes
     finally:
-        send([own := psutil.Process(command.pid), *own.children(recursive=True)], signal.SIGKILL), command.wait()
+        send(processes_of(command), signal.SIGKILL)
+        command.wait()
+
+
+def processes_of(command):
+    parent = psutil.Process(command.pid)
+    return [parent, *parent.children(recursive=True)]
 
 
 def send(processes, number):
-    for one in processes:
-        one.send_signal(number)
+    for process in processes:
+        process.send_signal(number)
 
 
 def main():
@@ -54,16 +60,22 @@ def main():
     train = [*HARNESS, "train", "experiment=resnet50_cifar10_224", f"data.root={options.cifar10}", "data.size=32"]
     train += ["data.batch_size=32", "checkpoint.every_steps=null", f"checkpoint.every_seconds={1.5 * TURNS}"]
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        stack.callback((minio := servers.Minio(folder)).stop), minio.start()
+        minio = servers.Minio(folder)
+        stack.callback(minio.stop)
+        minio.start()
         os.environ.update(minio.environment)
         plain, mirrored = Path(folder, "plain"), Path(folder, "mirrored")
         commands = {plain: train, mirrored: [*train, "run.mirror=s3://runs/a"]}
-        runs = {run: stack.enter_context(frozen(words, run)) for run, words in commands.items()}
-        (uploader,) = (one for one in runs[mirrored] if "harness.remote.worker" in one.cmdline())
-        first, busy, spent = {run: step(run) for run in runs}, sum(uploader.cpu_times()[:2]), dict.fromkeys(runs, 0)
+        runs = {run: stack.enter_context(frozen(argv, run)) for run, argv in commands.items()}
+        (uploader,) = (process for process in runs[mirrored] if "harness.remote.worker" in process.cmdline())
+        first = {run: step(run) for run in runs}
+        busy = sum(uploader.cpu_times()[:2])
+        spent = dict.fromkeys(runs, 0)
         for run in [plain, mirrored, mirrored, plain] * (TURNS // 2):
             began = time.perf_counter()
-            send(runs[run], signal.SIGCONT), time.sleep(1), send(runs[run], signal.SIGSTOP)
+            send(runs[run], signal.SIGCONT)
+            time.sleep(1)
+            send(runs[run], signal.SIGSTOP)
             spent[run] += time.perf_counter() - began
         speed = {run: 32 * (step(run) - first[run]) / spent[run] for run in runs}
         share = (sum(uploader.cpu_times()[:2]) - busy) / spent[mirrored] / os.cpu_count()

@@ -22,7 +22,9 @@ import servers
 
 
 def torment(train, run, kills, draw):
-    moments, reached = Counter(), 0
+    """Start and kill the command again and again. Return what it was doing at the kills, and its furthest step."""
+    moments = Counter()
+    reached = 0
     for number in range(kills):
         with open(run.with_suffix(".log"), "w") as log:
             machine = subprocess.Popen(train, stdout=log, stderr=log, start_new_session=True)
@@ -35,14 +37,22 @@ def torment(train, run, kills, draw):
             if machine.poll() is not None:
                 sys.exit(f"The command ended by itself:\n{Path(log.name).read_text()[-3000:]}")
         finally:
-            os.killpg(machine.pid, signal.SIGKILL), machine.wait()
-        text, path = Path(log.name).read_text(), run / ".mirror.json"
-        sent = json.loads(path.read_text())["step"] if path.exists() else None
-        behind = any(sent is None or int(one.name[5:]) > sent for one in run.glob("checkpoints/step-*"))
-        moments["starting or fetching" if "loss" not in text else "uploading" if behind else "training"] += 1
+            os.killpg(machine.pid, signal.SIGKILL)
+            machine.wait()
+        moments[moment_of_kill(run, Path(log.name).read_text())] += 1
         reached = max(reached, last_record(run / "metrics.jsonl").get("step", 0))
         shutil.rmtree(run, ignore_errors=True)
     return moments, reached
+
+
+def moment_of_kill(run, output):
+    """Return what a killed command was doing, going by its output and by how far its mirror had got."""
+    if "loss" not in output:
+        return "starting or fetching"
+    progress = run / ".mirror.json"
+    sent = json.loads(progress.read_text())["step"] if progress.exists() else None
+    is_behind = any(sent is None or int(path.name[5:]) > sent for path in run.glob("checkpoints/step-*"))
+    return "uploading" if is_behind else "training"
 
 
 def main():
@@ -54,15 +64,16 @@ def main():
         os.chdir(temporary)
         minio, mlflow = servers.Minio(temporary), servers.Mlflow(temporary)
         for server in (minio, mlflow):
-            stack.callback(server.stop), server.start()
+            stack.callback(server.stop)
+            server.start()
         os.environ.update(minio.environment, TMPDIR=temporary, MLFLOW_DISABLE_TELEMETRY="true")
         train = (*HARNESS, "train", *RECIPE, "device=cpu", "model.hidden=[512,512]", "data.batch_size=250")
         vanishing = [*train, "run.dir=killed", "run.mirror=s3://runs/a", f"log.mlflow={mlflow.url}"]
         moments, reached = torment(vanishing, Path("killed"), arguments.kills, random.Random(arguments.seed))
-        for words in (vanishing, [*train, "run.dir=straight"]):
-            quietly(*words, f"trainer.stop_at={reached + 50}")
+        for argv in (vanishing, [*train, "run.dir=straight"]):
+            quietly(*argv, f"trainer.stop_at={reached + 50}")
         seams = Counter(
-            one["verdict"] for one in json.loads(quietly(*HARNESS, "check", "s3://runs/a", "--json"))["seams"]
+            seam["verdict"] for seam in json.loads(quietly(*HARNESS, "check", "s3://runs/a", "--json"))["seams"]
         )
         killed, straight = outcome(Path("killed")), outcome(Path("straight"))
         curve = [(row["step"], row["train/loss"]) for row in straight[0]]

@@ -1,4 +1,4 @@
-"""A real MinIO and a real MLflow server on loopback."""
+"""This module runs a real MinIO and a real MLflow server on loopback."""
 
 import contextlib
 import json
@@ -18,20 +18,25 @@ KEYS = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "not-so-secret",
 
 
 class Server:
+    """A server runs on a free port, which it keeps when it is stopped and started again."""
+
     health = "/health"
 
     def __init__(self, folder):
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.folder, self.port, self._process = Path(folder), probe.getsockname()[1], None
+            self.port = probe.getsockname()[1]
+        self.folder = Path(folder)
+        self._process = None
         self.url = f"http://127.0.0.1:{self.port}"
 
     def start(self):
+        """Start the server unless it is running, and return it once it answers."""
         if self._process:
             return self
-        words, environment = self.command()
+        argv, environment = self.command()
         with open(self.folder / "server.log", "a") as log:
             options = {"stdout": log, "stderr": log, "cwd": self.folder, "start_new_session": True}
-            self._process = subprocess.Popen(words, env={**os.environ, **environment}, **options)
+            self._process = subprocess.Popen(argv, env={**os.environ, **environment}, **options)
         while self._process.poll() is None:
             with contextlib.suppress(OSError):
                 urllib.request.urlopen(self.url + self.health, timeout=5).close()
@@ -57,22 +62,22 @@ class Server:
 
 
 class Minio(Server):
-    """With one bucket, named runs."""
+    """This MinIO has one bucket, named runs."""
 
     health = "/minio/health/cluster"
 
     def command(self):
         (self.folder / "data/runs").mkdir(parents=True, exist_ok=True)
-        words = [MINIO, "server", "--quiet", "--certs-dir", "certs", "--address", f"127.0.0.1:{self.port}", "data"]
+        argv = [MINIO, "server", "--quiet", "--certs-dir", "certs", "--address", f"127.0.0.1:{self.port}", "data"]
         keys = {"MINIO_ROOT_USER": KEYS["AWS_ACCESS_KEY_ID"], "MINIO_ROOT_PASSWORD": KEYS["AWS_SECRET_ACCESS_KEY"]}
-        return words, {**keys, "MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CALLHOME_ENABLE": "off"}
+        return argv, {**keys, "MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "MINIO_CALLHOME_ENABLE": "off"}
 
     @property
     def environment(self):
         return {**KEYS, "AWS_ENDPOINT_URL": self.url, "AWS_EC2_METADATA_DISABLED": "true"}
 
     def objects(self, url):
-        """Each object's checksum and time. In another process, since obstore does not survive a fork."""
+        """Return each object's checksum, time and size. Another process asks, since obstore cannot fork."""
         program = (
             "import json, sys, obstore; from obstore.store import from_url\n"
             "found = obstore.list(from_url(sys.argv[1], client_options={'allow_http': True})).collect()\n"
@@ -84,10 +89,10 @@ class Minio(Server):
 
 class Mlflow(Server):
     def command(self):
-        words = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(self.port)]
+        argv = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(self.port)]
         quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
         quiet["PYTHONPATH"] = str(ROOT / ".venv-mlflow")  # the server needs SQLAlchemy 2, and Optuna's sweeper 1
-        return [*words, "--workers", "1", "--backend-store-uri", "sqlite:///mlflow.db"], quiet
+        return [*argv, "--workers", "1", "--backend-store-uri", "sqlite:///mlflow.db"], quiet
 
     def _ask(self, path, **body):
         content, headers = json.dumps(body).encode() if body else None, {"Content-Type": "application/json"}

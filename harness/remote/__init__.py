@@ -6,8 +6,8 @@ The clients of both do not survive a fork, so only the worker process (`worker.p
 | --- | --- |
 | `uploads`, `mirrored`, `locate` | What the rest of the harness calls. They start workers. |
 | `store`, `s3` | Requests to an object store |
-| `records`, `mirror` | A mirror's format, and its one writer |
+| `records`, `mirror`, `mirror_writer` | A mirror's format, its readers, and its one writer |
 | `lineage`, `logs` | Which of two copies is ahead, and which version of a log is the good one |
 | `fetch`, `catch_up` | From the mirror to a folder |
-| `mirror_upload`, `log_upload` | From the folder to the mirror |
+| `takeover`, `mirror_upload`, `log_upload` | The claim, and from the folder to the mirror |
 """

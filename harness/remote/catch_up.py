@@ -32,7 +32,7 @@ def catch_up(mirror: Mirror, folder: RunFolder) -> None:
 
 
 class _CatchUp:
-    """One try at catching up, from one record."""
+    """A `_CatchUp` is one try at catching up, from one record."""
 
     def __init__(self, mirror: Mirror, folder: RunFolder, incoming: RunFolder) -> None:
         self._mirror = mirror
@@ -42,9 +42,12 @@ class _CatchUp:
         self._is_sound: dict[str, bool] = {}  # of each log that has been fetched
 
     def run(self) -> None:
+        """Fetch what the folder lacks, decide what it should hold, and only then change it."""
         folder, incoming = self._folder, self._incoming
         self._fetch_log(folder.attempts.name)
-        any(map(self._download.manifest, reversed(self._mirror.record.steps())))  # the newest sound one has the id
+        for step in reversed(self._mirror.record.steps()):
+            if self._download.manifest(step):  # the newest sound one has the run's id
+                break
         is_same_run = lineage.is_same_run(folder, incoming)
         if not is_same_run and store.steps(folder.checkpoints) and lineage.ids_of(folder) and lineage.ids_of(incoming):
             raise InputError(f"{incoming} holds another run than {folder}. Give each run a mirror of its own.")
@@ -54,6 +57,8 @@ class _CatchUp:
                 self._fetch_log(path)
 
         local = folder.newest_good().checkpoint
+        if local:  # if the mirror has the very same checkpoint, no log is needed to relate the two copies
+            self._download.manifest(local.step)
         mirrored = self._newest_in_mirror(local)
         newest = self._newer(local, mirrored)
         fetched = [newest, *self._best_before(newest)] if newest is mirrored else []
@@ -139,6 +144,7 @@ class _CatchUp:
         return Standing(self._folder, newest, self._shared_step(local, mirrored), local_starts, mirrored_starts, later)
 
     def _shared_step(self, local: Manifest | None, mirrored: Manifest | None) -> int:
+        """Return the step of the older of the two checkpoints if it leads to the newer, and otherwise -1."""
         if local and mirrored:
             if lineage.leads_to(mirrored, self._incoming, local, self._folder):
                 return mirrored.step
@@ -164,6 +170,7 @@ class _CatchUp:
         return True
 
     def _move_in_log(self, path: str, quietly: bool) -> None:
+        """Replace a log in the run's folder. The old one is set aside unless the new one has all of it."""
         own, fetched = self._folder.path / path, self._incoming.path / path
         outcome = "is missing or cut short. It is completed"
         if own.exists() and own != self._folder.log and not fetched.read_bytes().startswith(own.read_bytes()):
@@ -213,6 +220,7 @@ def move_in_checkpoint(checkpoint: Manifest, incoming: RunFolder, folder: RunFol
 
 
 def _move_in_frozen(checkpoint: Manifest, incoming: RunFolder, folder: RunFolder) -> None:
+    """Replace each damaged or missing file of a checkpoint's frozen tensors, from the fetched ones or by parity."""
     from harness.checkpoint import frozen  # NumPy is slow to import
 
     for name, record in checkpoint.frozen.items():

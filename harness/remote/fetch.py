@@ -50,8 +50,8 @@ class Download:
             return True
         if not self._mirror.is_current():
             raise Pruned
-        if target == self._target.config and record.config:
-            files.write_whole(target, record.config.encode())
+        if spare := {self._target.config: record.config, self._target.attempts: record.history}.get(target):
+            files.write_whole(target, spare.encode())
             console.warn(f"{path} is damaged in {self._mirror.url}. The record's copy of it is used.")
             return True
         console.warn(f"{path} is damaged in {self._mirror.url}.")

@@ -7,12 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-import xxhash
-
 from harness.metrics import rows
 from harness.record import recipe
 from harness.record.folder import RunFolder
-from harness.remote import fetch, lineage, logs, records
+from harness.remote import fetch, lineage, logs
 from harness.remote.logs import Standing, Versions
 from harness.remote.mirror import LOG_PART_BYTES
 from harness.remote.mirror_writer import MirrorWriter
@@ -65,12 +63,13 @@ class LogUpload:
             listed[self._folder.metrics.name] = self._send_file(self._folder.metrics, self._folder.metrics.name, newest)
         return listed
 
-    def config_text(self, listed: Files) -> str:
-        """Return the copy of config.yaml that goes into the record: the folder's, if that is the one being listed."""
-        name = self._folder.config.name
-        content = lineage.read_or_empty(self._folder.config)
-        is_listed = list(map(records.checksum_of, listed.get(name, []))) == [xxhash.xxh3_128_hexdigest(content)]
-        return content.decode(errors="replace") if is_listed else self._mirror.record.config
+    def spare_copy(self, path: Path, listed: Files) -> str:
+        """Return the text of a small log as it is listed, to go into the record. A larger one has no second copy."""
+        parts = listed.get(path.name, [])
+        copy = self._scratch.path / path.name
+        if len(parts) != 1 or not self._mirror.download(parts, copy, local=path):
+            return ""
+        return copy.read_bytes().decode(errors="replace")
 
     def _logs(self) -> Iterator[tuple[Path, str]]:
         for path in logs.in_folder(self._folder):
@@ -107,6 +106,7 @@ class LogUpload:
         return not (parts and name.startswith(("code/", "set-aside/")))
 
     def _standing(self) -> Standing:
+        """Return how the copies are related during training, when the folder's latest attempt is the run's."""
         local_starts = lineage.starts_of(self._folder)
         mirrored_starts = lineage.starts_of(self._scratch)
         has_restarted = max(local_starts.items(), default=None) != max(mirrored_starts.items(), default=None)

@@ -35,7 +35,7 @@ def in_folder(folder: RunFolder) -> Iterator[Path]:
 
 @dataclass(frozen=True)
 class Versions:
-    """The two versions of one log. That of a file that is missing is empty."""
+    """`Versions` holds one log as the folder has it and as the mirror has it. A missing file counts as empty."""
 
     local: bytes
     mirrored: bytes
@@ -126,8 +126,8 @@ class Standing:
 
     def _curve(self, versions: Versions) -> bytes:
         """Merge metrics.jsonl row by row. Where both have a step, the checkpoint's digest of the rows decides."""
-        every_local_row = _rows_in(versions.local)
-        local, mirrored = every_local_row, _rows_in(versions.mirrored)
+        local = _rows_in(versions.local)
+        mirrored = _rows_in(versions.mirrored)
         if self.later == "folder":
             mirrored = self._not_rolled_back(mirrored, self.local_starts)
         elif self.later == "mirror":

@@ -83,6 +83,7 @@ class MirrorUpload:
         return False
 
     def _round(self, final: bool) -> bool:
+        """Send what is due, or else check some older files. Return whether there is more to do."""
         attempts = self._folder.attempts
         seen = store.steps(self._folder.checkpoints), attempts.is_file() and attempts.stat().st_size
         if seen == self._settled and not final and time.monotonic() - self._sent_at < LOG_SECONDS:
@@ -119,6 +120,7 @@ class MirrorUpload:
         return {int(step): summary for step, summary in self._mirror.record.checkpoints.items()}
 
     def _local_summaries(self, steps: list[int]) -> Summaries:
+        """Return what a record would say about each of these local checkpoints whose manifest can be read."""
         summaries = {}
         for step in steps:
             with contextlib.suppress(manifest.Damaged):
@@ -209,8 +211,9 @@ class MirrorUpload:
         for old in abandoned - {step}:
             set_aside |= {f"{path}@{record.number}": parts for path, parts in record.files_of(old).items()}
         checkpoints = {str(kept_step): summaries[kept_step] for kept_step in sorted(kept)}
-        config = self._logs.config_text(listed)
-        return self._mirror.commit(listed, checkpoints=checkpoints, config=config, set_aside=set_aside)
+        config = self._logs.spare_copy(self._folder.config, listed) or record.config
+        history = self._logs.spare_copy(self._folder.attempts, listed)
+        return self._mirror.commit(listed, checkpoints=checkpoints, config=config, history=history, set_aside=set_aside)
 
     def _kept(self, summaries: Summaries, files_by_step: dict[int, Files]) -> set[int]:
         """Return the steps to keep. Only a checkpoint that is known to be sound can take another's place."""

@@ -44,13 +44,11 @@ class MirrorWriter(Mirror):
         """Become the writer and return True, unless there is a newer record than the one that was read."""
         number = self.record.number + 1
         claim = dataclasses.replace(self.record, number=number, writer=self._writer, claim=number)
-        if not claim.checkpoints and self._stored:
+        if self._stored and not claim.checkpoints and not self.is_doubled:
             # Without a backup, a first upload that was cut short looks like one whose record was removed.
-            claim = dataclasses.replace(claim, set_aside={**claim.set_aside, **self._unlisted_without_backup()})
+            set_aside = {**claim.set_aside, f"unlisted-{self.record.number}": sorted(self._stored)}
+            claim = dataclasses.replace(claim, set_aside=set_aside)
         return self._create(claim)
-
-    def _unlisted_without_backup(self) -> Files:
-        return {} if self.is_doubled else {f"unlisted-{self.record.number}": sorted(self._stored)}
 
     def _create(self, record: Record) -> bool:
         """Write a record and then its backup. Return False if its number has been taken."""

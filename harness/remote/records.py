@@ -39,6 +39,7 @@ class Record:
     checkpoints: dict[str, Summary] = field(default_factory=dict)  # by step
     # Records from before there were checksums lack the rest.
     config: str = ""  # a second copy of config.yaml, since it says which checkpoints to keep
+    history: str = ""  # a second copy of attempts.jsonl, since it says how the run's copies are related
     tags: dict[str, str] = field(default_factory=dict)  # the store's tag of each part when it was known to be sound
     set_aside: Files = field(default_factory=dict)  # parts that belong to the run no more, and are never deleted
 
@@ -111,6 +112,7 @@ def _is_valid(record: Record) -> bool:
     return (
         isinstance(record.writer, str)
         and isinstance(record.config, str)
+        and isinstance(record.history, str)
         and type(record.claim) is int
         and _is_number(record.time)
         and all(_is_inside_a_run(path) for path in record.files)

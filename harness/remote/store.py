@@ -104,8 +104,12 @@ class Store:
 
     def get(self, key: str) -> bytes | None:
         """Return an object's content, or None if there is no such object."""
+
+        def read() -> bytes:
+            return bytes(obstore.get(self._for_transfer, self._prefix + key).bytes())
+
         try:
-            return self._request(lambda: bytes(obstore.get(self._for_transfer, self._prefix + key).bytes()), True)
+            return self._request(read, is_transfer=True)
         except FileNotFoundError:
             return None
 

@@ -157,4 +157,5 @@ class Takeover:
 
 
 def _saver_of(step: int, starts: lineage.Starts, otherwise: int) -> int:
+    """Return the number of the last attempt that started before a step, which is the one that saved it."""
     return max((number for number, start in starts.items() if start.step < step), default=otherwise)

@@ -93,9 +93,10 @@ def test_damaged_local_files_are_set_aside_and_taken_from_the_mirror(paused, url
     harness("check", "run"), harness("check", url)
 
 
-def test_a_damaged_config_in_the_mirror_costs_no_kept_checkpoint(paused, url):
-    part_of("config.yaml").unlink()
+def test_a_damaged_config_and_history_in_the_mirror_cost_nothing(paused, url):
+    part_of("config.yaml").unlink(), part_of("attempts.jsonl").unlink()
     tiny("elsewhere", paused)
+    harness("check", "elsewhere"), harness("check", url)
     assert {0, 5, 10} <= set(status(url)["checkpoints"])
 
 
