@@ -24,8 +24,9 @@ from harness.training import build_model, build_optimizer, dry_run, ema
 from harness.training.eval_weights import EvalWeights, has_modes
 from harness.training.evaluation import Evaluator
 from harness.training.inputs import datasets
+from harness.training.inputs.description import Description
 from harness.training.inputs.micro_batches import MicroBatching
-from harness.training.inputs.splits import Description, Splits
+from harness.training.inputs.splits import Splits
 from harness.training.metric_objects import MetricObjects
 from harness.training.parallel import strategies
 from harness.training.schedules import Plan, Schedules

@@ -16,7 +16,8 @@ from harness.runtime.errors import InputError
 from harness.runtime.hardware import capabilities, devices
 from harness.runtime.seeding import Seeder
 from harness.training import dry_run, fine_tuning, targets, tasks
-from harness.training.inputs.splits import Description, Splits
+from harness.training.inputs.description import Description
+from harness.training.inputs.splits import Splits
 from harness.training.step import StepOptions
 
 _WHITENING_SAMPLES = 1000

@@ -14,12 +14,13 @@ from harness.config import groups, schema
 from harness.config.groups import GROUPS
 from harness.config.settings import DATA_ROOT, kind_of, options_of
 from harness.data import order, sources, streams
-from harness.data.builtin import cache, cifar10, fashion_mnist, features, synthetic, tables
+from harness.data.builtin import cache, cells, cifar10, fashion_mnist, features, synthetic, tables
 from harness.data.builtin.images import Images, ImageSet
 from harness.runtime import console
 from harness.runtime.errors import InputError
 from harness.runtime.seeding import Seeder
 from harness.training import targets
+from harness.training.inputs.description import preprocessing_in
 from harness.training.inputs.splits import Split, Splits
 from harness.training.inputs.stream_splits import StreamSplit
 
@@ -49,6 +50,8 @@ def load(config: schema.Config, device: torch.device, version: int) -> Splits:
         _add_images(splits, options, config.seed)
     else:
         _add_generated(splits, options, config.seed)
+    if isinstance(options, groups.Images | groups.ImageFolder):
+        splits.image = preprocessing_in(config.data)
     if options.workers and kind not in ("custom", "image_folder"):
         console.say(f"data.workers has no effect on data={kind}, which is batched on the device.")
     if val_fraction:
@@ -102,6 +105,9 @@ def _add_table(splits: Splits, options: groups.Csv, classify: bool | None) -> No
         if fraction:
             kept, held = order.hold_out(len(rows["train"]), fraction, 0, False)
             rows.update({"train": rows["train"][kept], name: rows["train"][held]})
+    splits.text = table
+    splits.table = {"target": options.target, "target_unit": "", "decimal": table.decimal, "delimiter": None}
+    splits.table["missing"] = list(cells.MISSING)
     splits.encoding = features.fit(table, names, options.categorical, rows["train"])
     inputs = features.inputs(table, splits.encoding)
     labels, splits.classes = features.targets(table, options.target, options.target in options.categorical or classify)

@@ -1,19 +1,21 @@
 """This module holds the training, validation and test data, and works out shapes and classes from it."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from harness.data import order, signature, sources
-from harness.data.builtin import features
+from harness.data.builtin import cells, tables
 from harness.data.builtin.images import Images
 from harness.runtime.errors import InputError
 from harness.training import tasks
+from harness.training.inputs.description import Description
 from harness.training.inputs.micro_batches import MicroBatches, MicroBatching
 from harness.training.inputs.stream_splits import StreamSplit
 
@@ -60,18 +62,13 @@ class Split:
         return next(self.source.batches(self.indices, [slice(0, count)], None))
 
 
-@dataclass(frozen=True)
-class Description:
-    """This record describes the data well enough to build the model and to prepare new inputs for it.
+class Origin(NamedTuple):
+    """This record says where a sample comes from."""
 
-    Each checkpoint has a copy, so that a trained model can be used without its data.
-    """
-
-    shape: list[int] | None = None  # of one input
-    outputs: int | None = None
-    classes: list[str] | None = None
-    encoding: features.Encoding | None = None  # of a table's columns
-    target_scale: list[float] | None = None  # the mean and standard deviation of a table's quantity
+    number: int  # its index in the dataset or the table
+    file: str | None = None  # its image, or the CSV file
+    row: int | None = None  # in the CSV file, as a spreadsheet numbers it
+    cells: dict[str, str] | None = None  # that row's text, by column
 
 
 @dataclass
@@ -84,8 +81,11 @@ class Splits:
     version: int  # the run's data_version, which keeps older runs' orders and splits as they were
     fingerprint: dict[str, Any] = field(default_factory=dict)  # by which a resume recognises the data
     classes: list[str] | None = None
-    encoding: features.Encoding | None = None
+    encoding: cells.Encoding | None = None
     target_scale: list[float] | None = None
+    table: dict[str, Any] | None = None
+    image: dict[str, Any] | None = None
+    text: tables.Table | None = None  # the cells of the CSV file
     named: dict[str, Any] = field(default_factory=dict)
     plain_source: sources.SampleSource | None = None  # the training data as validation reads it, if that differs
 
@@ -104,6 +104,17 @@ class Splits:
         if not len(source):
             raise InputError(f"data.{name} has no samples. Check its arguments and data.root.")
         self.named[name] = Split(source, order.in_order(len(source)))
+
+    def origin(self, name: str, position: int) -> Origin:
+        """Return where a split's sample comes from. `position` counts in the order in which evaluation reads it."""
+        split = self.named[name]
+        if isinstance(split, StreamSplit):
+            return Origin(position)
+        index = int(np.asarray(split.indices[position : position + 1])[0])
+        if self.text:
+            row_cells = {column: texts[index] for column, texts in self.text.columns.items()}
+            return Origin(index, str(self.text.path), self.text.rows[index], row_cells)
+        return Origin(index, split.source.dataset.paths[index] if self.kind == "image_folder" else None)
 
     def signatures(self) -> dict[str, list[signature.Signature]]:
         """Return signatures of a few fixed training samples, by which a resume notices that the data has changed.
@@ -137,16 +148,21 @@ class Splits:
 
     def describe(self, sized: bool) -> Description:
         """Return the data's description. With `sized`, it includes the shapes that a built-in model needs."""
-        return self._sized if sized else Description(classes=self.classes, encoding=self.encoding)
+        learnt = Description(classes=self.classes, encoding=self.encoding, table=self.table, image=self.image)
+        if not sized:
+            return learnt
+        shape, outputs = self._sizes
+        return dataclasses.replace(learnt, shape=shape, outputs=outputs, target_scale=self.target_scale)
 
     @functools.cached_property
-    def _sized(self) -> Description:
+    def _sizes(self) -> tuple[list[int], int]:
+        """Return the shape of one input, and the number of outputs that the targets call for."""
         inputs, target = self.pair()
         if target.is_floating_point() and not self.has_classes():
             outputs = math.prod(target.shape)
         else:
             outputs = self._class_count()
-        return Description(list(inputs.shape[1:]), outputs, self.classes, self.encoding, self.target_scale)
+        return list(inputs.shape[1:]), outputs
 
     def _class_count(self) -> int:
         if self.classes:

@@ -24,7 +24,7 @@ from harness.runtime import console, seeding
 from harness.runtime.errors import InputError
 from harness.runtime.hardware import devices
 from harness.training import build, tasks
-from harness.training.inputs.splits import Description
+from harness.training.inputs.description import Description
 from harness.training.saved import choose, weights
 
 # A batch of new inputs, after the cells that identify each of them in the output.
@@ -66,7 +66,7 @@ def trained(path: str | os.PathLike[str], best: bool, ema: bool, device: str) ->
     notes = source.manifest.notes
     with seeding.preserved():  # building reseeds the generators, which belong to the caller
         if notes.description:
-            description = Description(**notes.description)
+            description = Description.of(notes.description, config.data)
         else:  # an older checkpoint has none, so the data has to be loaded
             description = build.parts(config, devices.CPU, data_version=notes.data_version).description
         model = build.parts(config, target_device).bare_model(description)
