@@ -16,14 +16,17 @@ from torch.utils.data import DataLoader
 
 from harness.integrations.positioned_loader import PositionedLoader
 from harness.run.core import RunCore
+from harness.run.seam import MODEL_DIGEST
 from harness.run.stop import Stop, obey
 from harness.runtime.errors import NonFinite
 from harness.runtime.hardware import devices
 from harness.runtime.seeding import Seeder
 from harness.script import advice, loop_state, opening
+from harness.script.batches import Source
 from harness.script.feed import Feed
 from harness.script.loop_state import LoopState
 from harness.script.state_recorder import StateRecorder
+from harness.script.step_marks import StepMarks
 
 
 class AttachedRun:
@@ -62,10 +65,10 @@ class AttachedRun:
         if isinstance(error, NonFinite):
             error.text += f" {advice.after_nan(error, self.core.options.folder)}"
 
-    def positioned(self, loader: DataLoader) -> PositionedLoader:
+    def positioned(self, loader: DataLoader, source: Source | None = None) -> PositionedLoader:
         """Return the stand-in for the training loader. Call it before `begin`, so that its sampler is restored."""
         self.loop_state.sampler_state(loader, "batches")
-        return PositionedLoader(loader, self._feed)
+        return PositionedLoader(loader, self._feed, source)
 
     def track(self, **objects: Any) -> None:
         """Save these objects in each checkpoint, and restore them now if there is one."""
@@ -82,20 +85,30 @@ class AttachedRun:
         core = self.core
         core.track(**{loop_state.NAME: self.loop_state})
         core.prepare()
+        self._marks = StepMarks(list(self.loop_state.modules().values()))
         advice.announce(core)
         stop = core.begin(total)
         if core.resumed:
             self._record(resumed=True)
         return stop
 
-    def end_step(self, row: dict[str, Any], *, last: bool = False, save: bool = False) -> Stop | None:
+    def end_step(
+        self, row: dict[str, Any], *, last: bool = False, save: bool = False, all_gradients: bool = False
+    ) -> Stop | None:
         """Count a step and log its row, save if that is due, and seed the next step.
 
         The row gains the learning rate that the step used. Set `core.cursor.ends_epoch` first if the trainer ends the
-        epoch before its loader does.
+        epoch before its loader does. `all_gradients` has the gradients saved even where their optimizer has stepped.
         """
+        core = self.core
         row = {**self.loop_state.end_step(), **row}
-        stop = self.core.end_step(row, last=last, mid_update=self.loop_state.accumulating, save=save)
+        mid_update = self.loop_state.accumulating
+        if all_gradients:
+            self.loop_state.stepped = set()
+        if core.saved_step == core.step and core.options.ranks.leads:  # so this step is the first that a resume repeats
+            digest = self._marks.model_digest()
+            row = row if digest is None else {**row, MODEL_DIGEST: digest}
+        stop = core.end_step(row, last=last, mid_update=mid_update, save=save)
         if not stop:
             self._record()
         return stop

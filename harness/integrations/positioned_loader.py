@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from harness.runtime import seeding
-from harness.script.batches import BatchOptions, Request, source_for
+from harness.script.batches import BatchOptions, Request, Source, source_for
 from harness.script.feed import Feed
 
 
@@ -16,12 +16,13 @@ class PositionedLoader:
     It is no DataLoader, so that no trainer builds it again. Nothing is drawn before the first `next`.
     """
 
-    def __init__(self, loader: DataLoader, feed: Feed) -> None:
+    def __init__(self, loader: DataLoader, feed: Feed, source: Source | None = None) -> None:
+        """`source` reads the loader in another way than the usual one."""
         self.loader = loader
         self.dataset = loader.dataset
         self.batch_size = loader.batch_size
         self._feed = feed
-        self._request = Request(source_for(loader, BatchOptions()))
+        self._request = Request(source_for(loader, BatchOptions()) if source is None else source)
 
     def __iter__(self) -> Iterator[Any]:
         for batch in self._feed.main(self._request).rest_of_epoch():
