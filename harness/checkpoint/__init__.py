@@ -1,1 +1,1 @@
-"""Checkpoints: state as a tree, its files, and when they are written and removed."""
+"""This package turns a run's state into checkpoints and back, and decides when they are written and removed."""

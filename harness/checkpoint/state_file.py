@@ -1,6 +1,6 @@
-"""Writing state.safetensors, with the bytes that safetensors would write.
+"""Write state.safetensors, with the bytes that safetensors would write.
 
-Its own `save_file` goes through the page cache. For ResNet-50 that takes 75 ms of a core, where this takes 25.
+The library's `save_file` goes through the page cache. For ResNet-50 that takes 75 ms of a core, and this takes 25.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.torch
@@ -25,22 +25,19 @@ from harness.checkpoint.host_copy import HostCopy
 BLOCK_BYTES = 8 << 20
 
 
+class _DtypeCode(NamedTuple):
+    order: int  # safetensors sorts a file's tensors by their dtypes
+    name: str
+
+
 def write(path: Path, copies: Mapping[str, HostCopy]) -> dict[str, Any]:
-    """Return the file's entry in the manifest."""
-    codes = _codes(frozenset(one.tensor.dtype for one in copies.values()))
-    names = sorted(copies, key=lambda name: (codes[copies[name].tensor.dtype][0], name))
-    places, end = {}, 0
-    for name in names:
-        one = copies[name]
-        offsets = end, (end := end + len(one.content))
-        places[name] = {"dtype": codes[one.tensor.dtype][1], "shape": one.outline["shape"], "data_offsets": offsets}
-    header = json.dumps(places, ensure_ascii=False, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % 8)
-    parts = [
-        np.frombuffer(len(header).to_bytes(8, "little") + header, np.uint8),
-        *(copies[name].content for name in names),
-    ]
-    hasher, size = xxhash.xxh3_128(), 8 + len(header) + end
+    """Write the tensors as one safetensors file, and return its size and checksum for the manifest."""
+    codes = _codes(frozenset(copy.tensor.dtype for copy in copies.values()))
+    names = sorted(copies, key=lambda name: (codes[copies[name].tensor.dtype].order, name))
+    header = _header({name: copies[name] for name in names}, codes)
+    parts = [np.frombuffer(header, np.uint8), *(copies[name].content for name in names)]
+    size = sum(map(len, parts))
+    hasher = xxhash.xxh3_128()
     with open(path, "wb", buffering=0) as file:
         direct = size > BLOCK_BYTES and _set_direct(file, True)
         for block in _blocks(parts, min(size, BLOCK_BYTES)):
@@ -55,28 +52,48 @@ def write(path: Path, copies: Mapping[str, HostCopy]) -> dict[str, Any]:
     return {"bytes": size, "checksum": hasher.hexdigest()}
 
 
+def _header(copies: Mapping[str, HostCopy], codes: Mapping[torch.dtype, _DtypeCode]) -> bytes:
+    """Return the start of a file that holds these tensors in this order: a length, then JSON padded to eight bytes."""
+    entries = {}
+    start = 0
+    for name, copy in copies.items():
+        end = start + len(copy.content)
+        dtype = codes[copy.tensor.dtype].name
+        entries[name] = {"dtype": dtype, "shape": copy.outline["shape"], "data_offsets": [start, end]}
+        start = end
+    text = json.dumps(entries, ensure_ascii=False, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
 @functools.cache
-def _codes(dtypes: frozenset[torch.dtype]) -> dict[torch.dtype, tuple[int, str]]:
-    """Where safetensors puts each of these in a file, and what it calls it."""
+def _codes(dtypes: frozenset[torch.dtype]) -> dict[torch.dtype, _DtypeCode]:
+    """Return how safetensors orders and names these dtypes, by having it write a tiny file of them."""
     sample = safetensors.torch.save({str(dtype): torch.empty(1, dtype=dtype) for dtype in dtypes})
     header = json.loads(sample[8 : 8 + int.from_bytes(sample[:8], "little")])
-    return {dtype: (header[str(dtype)]["data_offsets"][0], header[str(dtype)]["dtype"]) for dtype in dtypes}
+    return {dtype: _DtypeCode(header[str(dtype)]["data_offsets"][0], header[str(dtype)]["dtype"]) for dtype in dtypes}
 
 
 def _blocks(parts: Iterable[np.ndarray], size: int) -> Iterator[memoryview]:
-    """Their bytes, in one block after another. It is aligned to a page and safe from a fork, as direct writes need."""
-    block, used = np.frombuffer(mmap.mmap(-1, size), np.uint8), 0
+    """Yield the bytes of all the parts in blocks of `size`, and last whatever is left.
+
+    All blocks are one reused buffer, which is aligned to a page and safe from a fork, as direct writes need.
+    """
+    block = np.frombuffer(mmap.mmap(-1, size), np.uint8)
+    used = 0
     for part in parts:
         while length := min(len(part), size - used):
-            block[used : used + length], part = part[:length], part[length:]
-            if (used := used + length) == size:
+            block[used : used + length] = part[:length]
+            part = part[length:]
+            used += length
+            if used == size:
                 yield block.data
                 used = 0
     yield block[:used].data
 
 
 def _set_direct(file: io.FileIO, direct: bool) -> bool:
-    """Whether writes now pass the page cache by. Not every file system offers that."""
+    """Turn writing past the page cache on or off, and return whether it is on. Not every file system offers it."""
     if sys.platform == "linux":
         import fcntl
 

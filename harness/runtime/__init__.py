@@ -1,1 +1,1 @@
-"""The ground that every layer stands on: devices, ranks, seeding, signals, files and the console."""
+"""This package has what every other layer builds on: devices, ranks, seeding, signals, files and the console."""

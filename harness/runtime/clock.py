@@ -1,4 +1,4 @@
-"""When this command began."""
+"""Tell when this command began, which is what time limits count from."""
 
 import os
 import time
@@ -8,13 +8,18 @@ _IMPORTED = time.time()
 
 
 def command_began() -> float:
-    """Under torchrun that is when the agent did, which outlives the ranks that it restarts."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ or not (ticks := parent_ticks()):
+    """Return the time at which this command began. Under torchrun that is the agent's start, since ranks restart."""
+    ticks = parent_ticks() if "TORCHELASTIC_RUN_ID" in os.environ else None
+    if not ticks:
         return _IMPORTED
-    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
+    booted = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+    return booted + ticks / os.sysconf("SC_CLK_TCK")
 
 
 def parent_ticks() -> int | None:
-    """When the parent process began, in clock ticks since boot. Only Linux says."""
+    """Return when the parent process began, in clock ticks since boot, or None on any system but Linux."""
     stat = Path(f"/proc/{os.getppid()}/stat")
-    return int(stat.read_bytes().rpartition(b")")[2].split()[19]) if stat.exists() else None
+    if not stat.exists():
+        return None
+    fields = stat.read_bytes().rpartition(b")")[2].split()  # those after the program's name, which may hold spaces
+    return int(fields[19])

@@ -1,8 +1,8 @@
-"""The errors that are shown as a message, without a traceback."""
+"""Define the errors that are shown as a message, without a traceback."""
 
 
 class HarnessError(Exception):
-    """An error whose text gives the cause and the remedy."""
+    """A HarnessError's text gives the cause and the remedy, and its `status` is the command's exit status."""
 
     status = 1
 
@@ -26,8 +26,9 @@ class NonFinite(RunError):
 
     def __init__(self, text: str, step: int) -> None:
         super().__init__(text, step)
-        self.text, self.step = text, step
-        self.replay = False  # whether this is its first time, so that a replay is to tell if it comes back
+        self.text = text
+        self.step = step
+        self.replay = False  # true the first time it happens: a replay is then to show whether it comes back
 
     def __str__(self) -> str:
         return self.text

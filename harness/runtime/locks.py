@@ -1,4 +1,4 @@
-"""Locks between processes that a kill does not leave behind."""
+"""Lock a file against other processes, in such a way that a kill does not leave it locked."""
 
 import contextlib
 import errno
@@ -17,7 +17,10 @@ _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 def acquire(path: Path, timeout: float) -> "filelock.BaseFileLock":
-    """Take the lock, or raise TimeoutError."""
+    """Take the lock at `path`, or raise TimeoutError.
+
+    On a file system without flock it is a lease instead: a file that its holder keeps touching, and that expires.
+    """
     import filelock  # here, because readers of a run must start quickly
 
     # filelock's own fallback is a marker file, which no other host can clear after a kill.
@@ -37,6 +40,7 @@ def acquire(path: Path, timeout: float) -> "filelock.BaseFileLock":
 
 
 def is_held(path: Path) -> bool:
+    """Return whether a live process holds the lock at `path`. This needs no permission to write there."""
     with contextlib.suppress(OSError):
         if time.time() - _lease(path).stat().st_mtime < LEASE_SECONDS:
             return True
@@ -59,6 +63,6 @@ def _lease(path: Path) -> Path:
 
 
 def _give_way(loss: "filelock.LeaseCompromise") -> None:
-    """Dying at once is safe at any moment. Saving first, beside another writer, is not."""
+    """End this process, which has lost its lease. Dying is safe at any moment; saving beside another writer is not."""
     console.error(f"Lost {loss.lock_file} ({loss.reason}), so another process may be writing there. Stopping.")
     os._exit(1)

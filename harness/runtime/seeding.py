@@ -1,4 +1,4 @@
-"""Random streams that are derived from the seed and a position, so that none has to be saved."""
+"""Derive every random stream from the run's seed and a position, so that no generator's state has to be saved."""
 
 import collections
 import contextlib
@@ -16,54 +16,64 @@ from numpy.random import get_bit_generator, set_bit_generator  # type: ignore[at
 
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _LEAVES = (logging.Logger, int, float, str, bytes, type, types.ModuleType, types.FunctionType, torch.Tensor, np.ndarray)
-_MOST_OBJECTS, _MOST_PARTS = 2000, 64
+_MOST_OBJECTS = 2000  # that `parts_of` visits in all
+_MOST_PARTS = 64  # and in any one object
 
 
 def derive(seed: int, *labels: object) -> int:
-    """A 32-bit seed for the stream that the labels name."""
+    """Return a 32-bit seed for the stream that the labels name."""
     return xxhash.xxh32_intdigest(" ".join(str(part) for part in (seed, *labels)).encode())
 
 
 def generator(seed: int, *labels: object) -> np.random.RandomState:
+    """Return a NumPy generator for the stream that the labels name."""
     # Unlike Generator, RandomState gives the same numbers in every NumPy release.
     return np.random.RandomState(derive(seed, *labels))
 
 
-_spares: list[np.random.MT19937] = []
+_spares: list[np.random.MT19937] = []  # for `preserved` to use again, since making one is slow
 
 
 @contextlib.contextmanager
 def preserved() -> Iterator[None]:
-    """Leave the host's global generators as they were. Whatever draws from them meanwhile has to seed them."""
+    """Put the CPU's global generators back as they were after a block. Code in the block must seed them to draw."""
     # Copying NumPy's state out and back takes 450 us, and swapping its generator 2.
-    theirs, spare = get_bit_generator(), _spares.pop() if _spares else np.random.MT19937()
-    states = torch.get_rng_state(), random.getstate()
+    numpy_generator = get_bit_generator()
+    spare = _spares.pop() if _spares else np.random.MT19937()
+    torch_state = torch.get_rng_state()
+    python_state = random.getstate()
     set_bit_generator(spare)
     try:
         yield
     finally:
-        torch.set_rng_state(states[0])
-        random.setstate(states[1])
-        set_bit_generator(theirs)
+        torch.set_rng_state(torch_state)
+        random.setstate(python_state)
+        set_bit_generator(numpy_generator)
         _spares.append(spare)
 
 
 def drop_cached_normal() -> None:
-    """NumPy makes normal numbers in pairs and keeps the second, which `preserved` loses."""
+    """Discard the normal number that NumPy's global generator has kept back, if it has one.
+
+    NumPy makes normal numbers in pairs and keeps the second. `preserved` loses that one, so a loop that drops it too
+    draws the same numbers whether or not a preserved block has run.
+    """
     set_bit_generator(get_bit_generator())
 
 
 class Seeder:
-    """Reseeds the global generators of torch, NumPy and `random` for one position after another."""
+    """A Seeder reseeds the global generators of torch, NumPy and `random` for one position after another."""
 
     def __init__(
         self, seed: int, *labels: object, devices: Iterable[Callable[[int], object]] = (), others: Iterable[Any] = ()
     ) -> None:
-        """`others` are generator objects, which are reseeded along with the global ones."""
+        """Prepare the stream that the labels name. `devices` seed accelerators, and `others` are further generators."""
         self._base = derive(seed, *labels)
-        self._devices, self._others = tuple(devices), tuple(others)
+        self._devices = tuple(devices)
+        self._others = tuple(others)
 
     def reseed(self, position: int = 0) -> None:
+        """Seed all the generators for a position, such as a step."""
         # The generators keep 32 bits, so hashed positions would collide in a long run. Sums do not.
         value = (self._base + position) & 0xFFFFFFFF
         torch.default_generator.manual_seed(value)
@@ -75,26 +85,30 @@ class Seeder:
             _seed(other, value ^ (number * 0x9E3779B1 & 0xFFFFFFFF))
 
 
-def _seed(one: Any, value: int) -> None:
-    if isinstance(one, np.random.Generator):
-        one.bit_generator.state = type(one.bit_generator)(value).state
+def _seed(rng: Any, value: int) -> None:
+    if isinstance(rng, np.random.Generator):
+        rng.bit_generator.state = type(rng.bit_generator)(value).state
+    elif isinstance(rng, torch.Generator):
+        rng.manual_seed(value)
     else:
-        (one.manual_seed if isinstance(one, torch.Generator) else one.seed)(value)
+        rng.seed(value)
 
 
 def generators_in(root: Any) -> dict[str, Any]:
-    return {path: one for path, one in parts_of(root) if isinstance(one, GENERATORS)}
+    """Return the random generators that an object holds, such as a dataset in its transforms, by dotted path."""
+    return {path: part for path, part in parts_of(root) if isinstance(part, GENERATORS)}
 
 
 def parts_of(root: Any) -> Iterator[tuple[str, Any]]:
-    """An object, its attributes, and theirs: a dataset's transforms and inner datasets, for example."""
-    seen, waiting = {id(torch.default_generator)}, collections.deque([("", root)])
+    """Yield an object and those within it, such as a dataset's transforms and inner datasets, with dotted paths."""
+    seen = {id(torch.default_generator)}
+    waiting = collections.deque([("", root)])
     while waiting and len(seen) < _MOST_OBJECTS:  # the nearest first, since a dataset may hold millions
-        path, one = waiting.popleft()
-        if id(one) in seen or isinstance(one, _LEAVES):
+        path, owner = waiting.popleft()
+        if id(owner) in seen or isinstance(owner, _LEAVES):
             continue
-        seen.add(id(one))
-        yield path, one
-        attributes = one if isinstance(one, dict) else getattr(one, "__dict__", {})
-        parts = enumerate(one) if isinstance(one, list | tuple) else attributes.items()
+        seen.add(id(owner))
+        yield path, owner
+        attributes = owner if isinstance(owner, dict) else getattr(owner, "__dict__", {})
+        parts = enumerate(owner) if isinstance(owner, list | tuple) else attributes.items()
         waiting.extend((f"{path}.{key}", part) for key, part in itertools.islice(parts, _MOST_PARTS))

@@ -1,4 +1,4 @@
-"""Stop signals, and the processes that must or must not die of them."""
+"""Handle the signals that ask a run to stop, and decide which processes die of them and which must not."""
 
 import contextlib
 import ctypes
@@ -17,6 +17,7 @@ STOP_SIGNALS = tuple(getattr(signal, name) for name in _NAMES if hasattr(signal,
 
 
 def name_of(number: int) -> str:
+    """Return a signal's name for messages, such as SIGTERM."""
     try:
         return signal.Signals(number).name
     except ValueError:
@@ -24,7 +25,7 @@ def name_of(number: int) -> str:
 
 
 class Stopped(SystemExit):
-    """Leaves a loop that a signal stopped, so that no code after it takes the model for finished."""
+    """Stopped leaves a loop that a signal has ended, so that no code after it takes the model for finished."""
 
     def __init__(self, number: int) -> None:
         super().__init__(128 + number)
@@ -32,26 +33,31 @@ class Stopped(SystemExit):
 
 
 def in_notebook() -> bool:
+    """Return whether this process is a Jupyter kernel."""
     return "ipykernel" in sys.modules
 
 
 def stop_for(number: int) -> BaseException:
-    """A notebook's kernel is to live on."""
+    """Return the exception that ends a loop after a signal. An interrupt in a notebook must not end its kernel."""
     return KeyboardInterrupt() if number == signal.SIGINT and in_notebook() else Stopped(number)
 
 
 def _quit() -> None:
+    """Leave at once, without saving."""
     if in_notebook():
         raise KeyboardInterrupt
     os._exit(128 + signal.SIGINT)
 
 
 class StopSignals:
-    """While entered, a stop signal only sets `received`. A second Ctrl-C calls `impatient`."""
+    """StopSignals is a context in which a stop signal is only noted, so that the loop can finish its step and save.
+
+    A second Ctrl-C calls `impatient`, which by default leaves at once.
+    """
 
     def __init__(self, impatient: Callable[[], object] = _quit) -> None:
-        self.received = 0
-        self.seen: set[int] = set()
+        self.received = 0  # the first stop signal's number
+        self.seen: set[int] = set()  # the numbers of all that have come
         self._impatient = impatient
         self._interrupts = 0
         self._undo = contextlib.ExitStack()
@@ -69,13 +75,14 @@ class StopSignals:
     def _handle(self, number: int, frame: object) -> None:
         self.received = self.received or number
         self.seen.add(number)
-        self._interrupts += number == signal.SIGINT
+        if number == signal.SIGINT:
+            self._interrupts += 1
         if self._interrupts > 1:
             self._impatient()
 
 
 def stop_at_once() -> None:
-    """Until a process has something to save, a stop signal just leaves."""
+    """Unblock the stop signals, and make each raise `Stopped`. This suits a process with nothing to save yet."""
 
     def leave(number: int, frame: object) -> None:
         raise Stopped(number)
@@ -88,12 +95,15 @@ def stop_at_once() -> None:
 
 
 def handle_all(handler: Callable[[int, Any], object]) -> dict[int, Any]:
-    """Give the stop signals a handler, and return those that they had."""
+    """Install a handler for the stop signals, and return their earlier handlers. Only the main thread can."""
     if threading.current_thread() is not threading.main_thread():
         return {}
-    # nohup asks for a run that outlives its terminal.
-    wanted = [n for n in STOP_SIGNALS if name_of(n) != "SIGHUP" or signal.getsignal(n) != signal.SIG_IGN]
-    return {number: signal.signal(number, handler) for number in wanted}
+    earlier = {}
+    for number in STOP_SIGNALS:
+        is_under_nohup = name_of(number) == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+        if not is_under_nohup:  # nohup asks for a run that outlives its terminal
+            earlier[number] = signal.signal(number, handler)
+    return earlier
 
 
 @contextlib.contextmanager
@@ -124,7 +134,10 @@ def die_with_parent() -> None:
 
 
 def obey_only_parent() -> None:
-    """For data workers, which must outlive a signal to the whole job until the step is finished."""
+    """Make this process ignore every stop signal that its parent did not send.
+
+    Data workers need that: a signal to the whole job must not end them before the step is finished.
+    """
     die_with_parent()
     if sys.platform != "linux":
         for number in STOP_SIGNALS:

@@ -1,4 +1,4 @@
-"""Reading other people's pickles without running them."""
+"""Read other people's pickles without running any of their code."""
 
 import io
 import pickle
@@ -10,7 +10,7 @@ import numpy as np
 
 
 class Skipped(dict):
-    """Stands in for any class or function that is not allowed. It swallows whatever it is given."""
+    """Skipped stands in for any class or function that is not allowed. It accepts and ignores whatever it is given."""
 
     name: ClassVar[str] = ""
 
@@ -44,6 +44,7 @@ def _from_buffer(data: bytes, dtype: np.dtype, shape: tuple[int, ...], order: An
     return np.frombuffer(data, dtype.str).reshape(shape, order=order)
 
 
+# The names that any pickle may ask for, each with a harmless equivalent.
 _BASICS: dict[str, Any] = {
     "collections.OrderedDict": OrderedDict,
     "collections.Counter": Counter,
@@ -58,16 +59,20 @@ _BASICS: dict[str, Any] = {
 
 
 def restricted(allowed: Mapping[str, Any], on_skip: Callable[[str], object]) -> type[pickle.Unpickler]:
-    """An unpickler that imports nothing. It knows containers, numeric arrays and the names in `allowed`."""
+    """Return an unpickler class that imports nothing. It knows containers, numeric arrays and the names in `allowed`.
+
+    Any other name is passed to `on_skip`, and gets a `Skipped` in its place.
+    """
     known = {**_BASICS, **allowed}
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             module = module.replace("numpy._core", "numpy.core").replace("__builtin__", "builtins")
-            if (full := f"{module}.{name}") in known:
-                return known[full]
-            on_skip(full)
-            return type("Skipped", (Skipped,), {"name": full})
+            full_name = f"{module}.{name}"
+            if full_name in known:
+                return known[full_name]
+            on_skip(full_name)
+            return type("Skipped", (Skipped,), {"name": full_name})
 
     return Unpickler
 

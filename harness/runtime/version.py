@@ -1,3 +1,3 @@
-"""The version of this release."""
+"""This module holds the release's version, which pyproject.toml reads too."""
 
 __version__ = "0.1.0"

@@ -1,4 +1,4 @@
-"""What Windows has in place of signals: console events and exception codes."""
+"""Handle what Windows has in place of signals: console events and exception codes."""
 
 import contextlib
 import ctypes
@@ -22,14 +22,15 @@ _STATUSES = {
 
 
 def name_of_status(code: int) -> str:
+    """Return a crashed process's exit code in words, such as "access violation 0xC0000005"."""
     return f"{_STATUSES.get(code, 'exit status')} 0x{code:08X}"
 
 
 @contextlib.contextmanager
 def taking_ctrl_c(action: Callable[[], object]) -> Iterator[None]:
-    """Call `action` in another thread, in place of Python's handler.
+    """Within a block, have Ctrl-C call `action` in another thread, in place of Python's own handler.
 
-    With Python's, a wait for a pipe or a process raises InterruptedError, even one in a DataLoader.
+    With Python's handler, a wait for a pipe or a process raises InterruptedError, even one in a DataLoader.
     """
 
     @ctypes.WINFUNCTYPE(ctypes.c_int, ctypes.c_ulong)
@@ -46,10 +47,10 @@ def taking_ctrl_c(action: Callable[[], object]) -> Iterator[None]:
 
 
 def ignore_ctrl_c(ignore: bool) -> None:
-    """New processes inherit this."""
+    """Make this process ignore Ctrl-C, or heed it again. Processes that it starts inherit the setting."""
     _kernel.SetConsoleCtrlHandler(None, ignore)
 
 
 def crash_without_dialogue() -> None:
-    """A process that has crashed lives on until someone closes the window that says so."""
+    """Turn off Windows's crash dialogue, which keeps a crashed process alive until someone closes it."""
     _kernel.SetErrorMode(_kernel.GetErrorMode() | _SEM_NOGPFAULTERRORBOX)

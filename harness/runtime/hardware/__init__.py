@@ -1,1 +1,1 @@
-"""Devices: finding one, asking what it can do, and telling its faults apart."""
+"""This package finds a device, asks what it can do, and tells its faults apart."""

@@ -1,4 +1,4 @@
-"""What a device can do. It is asked or tried, since one kind of device covers very different hardware."""
+"""Find out what a device can do. It is asked or tried, since one kind of device covers very different hardware."""
 
 import contextlib
 import inspect
@@ -16,15 +16,20 @@ _REFUSALS = (RuntimeError, TypeError, AssertionError)  # how the backends say th
 
 
 def precisions(device: torch.device) -> list[str]:
-    """Those that the device trains in, and does not emulate."""
-    return [one for one in DTYPES if not _why_not(device, one) and not (one == "bf16" and _emulates_bf16(device))]
+    """Return the precisions that the device can train in without emulating them."""
+    usable = [precision for precision in DTYPES if not _why_not(device, precision)]
+    if "bf16" in usable and _emulates_bf16(device):
+        usable.remove("bf16")
+    return usable
 
 
 def choose_precision(device: torch.device, wanted: str) -> str:
-    """What `precision=` comes to on the device."""
+    """Return the precision that a `precision=` value means on the device. Raise InputError if the device lacks it."""
+    if wanted == "auto" and device == devices.CPU:
+        return "bf16" if torch_private.cpu_has_bf16() else "fp32"
     if wanted == "auto":
-        usable = precisions(device) if device != devices.CPU else ["fp32", *["bf16"] * torch_private.cpu_has_bf16()]
-        return next(one for one in ("bf16", "fp16", "fp32") if one in usable)
+        usable = precisions(device)
+        return next(precision for precision in ("bf16", "fp16", "fp32") if precision in usable)
     if reason := _why_not(device, wanted):
         raise InputError(f"{reason}. Use precision={choose_precision(device, 'auto')}.")
     if wanted == "bf16" and _emulates_bf16(device):
@@ -34,6 +39,7 @@ def choose_precision(device: torch.device, wanted: str) -> str:
 
 
 def _why_not(device: torch.device, precision: str) -> str | None:
+    """Return why the device cannot train in a precision, or None if it can."""
     if precision == "fp32":
         return None
     if not torch.amp.is_autocast_available(device.type):
@@ -50,19 +56,22 @@ def _why_not(device: torch.device, precision: str) -> str | None:
 
 
 def _emulates_bf16(device: torch.device) -> bool:
-    ask = getattr(torch.get_device_module(device), "is_bf16_supported", None)
-    if ask is None or "including_emulation" not in inspect.signature(ask).parameters:
+    is_supported = getattr(torch.get_device_module(device), "is_bf16_supported", None)
+    if is_supported is None or "including_emulation" not in inspect.signature(is_supported).parameters:
         return False
-    return not ask(including_emulation=False)
+    return not is_supported(including_emulation=False)
 
 
 def _lacks_fp64_kernels(device: torch.device) -> bool:
-    """True of Arc A-series cards. They take fp64 tensors, and fail at any kernel that mentions a double."""
+    """Return whether the device fails at any kernel that mentions a double, as Arc A-series cards do."""
     return not getattr(devices.properties(device), "has_fp64", True)
 
 
 def can_fuse(kind: type[torch.optim.Optimizer], device: torch.device, precision: str) -> bool:
-    """Whether the optimizer's fused step works, and undoes fp16's loss scale, which some versions of MPS do not."""
+    """Return whether a trial of the optimizer's fused step works on the device.
+
+    With fp16 it must also undo the loss scale, which some versions of MPS do not.
+    """
     if _lacks_fp64_kernels(device):  # the kernels take their hyperparameters as doubles
         return False
     weight = torch.zeros(1, device=device)
@@ -82,15 +91,17 @@ def can_fuse(kind: type[torch.optim.Optimizer], device: torch.device, precision:
 
 
 def pins_memory(device: torch.device) -> bool:
-    """Pinned memory pays where a copy can be queued on a stream."""
+    """Return whether to use pinned memory with the device. It pays where a copy can be queued on a stream."""
     return device.type != "cpu" and hasattr(torch.get_device_module(device), "Stream")
 
 
 def likes_channels_last(device: torch.device) -> bool:
-    return device.type != "mps"  # a matter of speed, which no device can be asked about
+    """Return whether convolutions are faster on the device in channels_last. No device can be asked that."""
+    return device.type != "mps"
 
 
 def autocast(device: torch.device, precision: str) -> contextlib.AbstractContextManager[Any]:
+    """Return the context in which a forward pass runs in this precision."""
     if precision == "fp32":
         return contextlib.nullcontext()
     return torch.autocast(device.type, DTYPES[precision])

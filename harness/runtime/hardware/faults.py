@@ -1,4 +1,4 @@
-"""Telling a device's faults from the program's, by what the backends say."""
+"""Tell a device's faults from the program's own errors, by what the backends' messages say."""
 
 from typing import Literal
 
@@ -39,6 +39,7 @@ class DeviceGone(RuntimeError):
 
 
 def fault_of(error: BaseException) -> Fault | None:
+    """Return the fault of the device that an exception reports, or None if the program itself is to blame."""
     if isinstance(error, torch.OutOfMemoryError):
         return "out of memory"
     text = str(error) if isinstance(error, RuntimeError) else ""
