@@ -4,6 +4,7 @@ Two more are with the formats that they belong to: `checkpoint/foreign/formats.p
 """
 
 import datetime
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -53,6 +54,11 @@ def default_group_timeout() -> datetime.timedelta | None:
         return group._get_backend(group._device_types[0]).options._timeout
     except (AttributeError, IndexError, RuntimeError):
         return None
+
+
+def count_changes(tensors: Iterable[torch.Tensor]) -> int:
+    """Return how often the tensors were written to in place, in all. Nothing public shows a write as cheaply."""
+    return sum(tensor._version for tensor in tensors)
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

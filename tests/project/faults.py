@@ -142,7 +142,7 @@ def rearm_in_job(fault, number):
 def die_while_taking_over():
     from harness.metrics.log import MetricsLog
 
-    MetricsLog.__init__ = lambda *_: mine.FAULTS["kill"]()
+    MetricsLog.__init__ = lambda *_, **__: mine.FAULTS["kill"]()
 
 
 def set_constant(name, value):

@@ -67,3 +67,10 @@ torch_private.broadcast_together([torch.ones(1), torch.ones(1).long()])
 print("imported", len(sys.modules) - before < 20)
 """
     assert "imported True" in python("-c", script)
+
+
+def test_writes_to_tensors_are_counted_and_reads_are_not():
+    tensors = [torch.zeros(1), torch.zeros(1)]
+    before = private.count_changes(tensors)
+    tensors[1].add_(tensors[0] + 1)
+    assert private.count_changes(tensors) == before + 1

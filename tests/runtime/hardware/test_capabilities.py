@@ -109,7 +109,13 @@ def test_a_steady_resnet50_step_never_waits_and_has_a_plain_loops_operators():
     plant = [("sim_device.install",), COUNTING]
     harness("plain.py", plant=plant)
     plain = last_step()
-    recipe = ("experiment=resnet50_cifar10_224", "data.size=40", "data.batch_size=2", "trainer.stop_at=4")
+    recipe = (
+        "experiment=resnet50_cifar10_224",
+        "data.size=40",
+        "data.batch_size=2",
+        "trainer.stop_at=4",
+        "checkpoint.overlap=0",
+    )
     never = ("faults.set_constant", "harness.metrics.log.FETCH_SECONDS", 1e9)  # losses are read by the clock
     harness("train", *recipe, "device=sim", plant=[*plant, never])
     assert "waits" not in last_step() and last_step() == plain
