@@ -7,7 +7,7 @@ from harness.runtime.errors import InputError, RunError
 from harness.runtime.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from harness.checkpoint.opaque import Opaque
+    from harness.checkpoint.live.opaque import Opaque
     from harness.integrations.dispatch import attach
     from harness.script.run import Run
     from harness.training.saved.inference import load
@@ -17,7 +17,7 @@ __all__ = ["InputError", "Opaque", "Run", "RunError", "attach", "load"]
 
 # These need torch, which the commands that only read a run must not pay for.
 _LAZY = {
-    "Opaque": "harness.checkpoint.opaque",
+    "Opaque": "harness.checkpoint.live.opaque",
     "Run": "harness.script.run",
     "attach": "harness.integrations.dispatch",
     "load": "harness.training.saved.inference",

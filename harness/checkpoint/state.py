@@ -11,9 +11,9 @@ from torch import nn
 from harness.checkpoint import manifest, modules, shards, store, tree
 from harness.checkpoint.live import per_rank
 from harness.checkpoint.live.kinds import OPAQUE, RESTORE_ORDER, UNSAVED, kind_of
-from harness.checkpoint.live.tracked import Tracked, attributes_entry
+from harness.checkpoint.live.opaque import Opaque
+from harness.checkpoint.live.tracked import Tracked, attributes_entry, buffers_entry
 from harness.checkpoint.manifest import Manifest
-from harness.checkpoint.opaque import Opaque
 from harness.checkpoint.reader import CheckpointReader
 from harness.runtime import console, torch_private
 from harness.runtime.errors import InputError
@@ -121,7 +121,11 @@ class State:
         """Return the state that DDP and FSDP do not keep alike on all ranks, ready to be gathered for `capture`."""
         self.replaced = self._tracked.note_save()
         names = [name for name, kind in self.kinds.items() if kind not in ("module", "optimizer")]
-        return per_rank.sendable(self._tracked.compared_values(names) | self._tracked.uncompared_values())
+        values = self._tracked.compared_values(names) | self._tracked.uncompared_values()
+        for name in self.objects:
+            if buffers := self._tracked.unshared_buffers(name):
+                values[buffers_entry(name)] = buffers
+        return per_rank.sendable(values)
 
     def capture(self, of_ranks: Sequence[Mapping[str, Any]] = ()) -> Captured:
         """Return the state for a save, and remember which objects hold it, so that `roll_back_to` can go back to it.
@@ -132,6 +136,8 @@ class State:
         values = self._tracked.compared_values(self.objects) | self._tracked.uncompared_values()
         if of_ranks and any(shards.is_sharded(parameter) for _, parameter in self.named_parameters()):
             values |= of_ranks[0]  # under FSDP every rank writes, and all must write the same
+            for name in self.of_kind("module"):
+                values[name] |= values.pop(buffers_entry(name), {})
         for rank, rank_values in enumerate(of_ranks[1:], 1):
             for name in {**of_ranks[0], **rank_values}:
                 value = rank_values.get(name, {})
@@ -146,8 +152,9 @@ class State:
         """Return one entry as JSON, and put its tensors into `tensors`."""
         name = per_rank.shared_name(entry)
         is_torchs = self.kinds.get(name) in ("module", "optimizer")  # whose restore looks each tensor up by its path
+        is_buffers = name in map(buffers_entry, self.objects)  # which are compared one by one with a module's
         try:
-            node = tree.split(value, entry, tensors, pack and not is_torchs)
+            node = tree.split(value, entry, tensors, pack and not (is_torchs or is_buffers))
         except tree.Unstorable as problem:
             if is_torchs or name not in self.kinds or name.startswith("_"):
                 raise
@@ -193,6 +200,9 @@ class State:
         """Return the paths at which the live objects are not what a checkpoint holds."""
         live = self.leaves(like=saved)
         expected = saved.leaves()
+        for name in self.of_kind("module"):  # this rank's own buffers stand in for rank 0's
+            for key in saved.state.get(buffers_entry(name), ()):
+                expected[f"{name}/{key}"] = expected.pop(f"{buffers_entry(name)}/{key}")
         differing = []
         for path in manifest.differing_leaves(expected, live):
             name = path.partition("/")[0]

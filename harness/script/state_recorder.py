@@ -108,7 +108,7 @@ def attributes(owners: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """Yield a fingerprint of each plain attribute of these objects, since state that is not saved often hides there."""
     for owner_name, owner in owners.items():
         for name, value in getattr(owner, "__dict__", {}).items():
-            is_torchs_own = name == torch_private.STEP_MARK or isinstance(value, dict | set)
+            is_torchs_own = name in (torch_private.STEP_MARK, "param_groups") or isinstance(value, dict | set)
             text = None if is_torchs_own else fingerprint(value)
             if text is not None:
                 yield f"{owner_name}.{name}", text

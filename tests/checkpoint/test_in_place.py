@@ -15,7 +15,7 @@ from torch import nn
 
 from harness import InputError
 from harness.checkpoint import manifest, store, tree
-from harness.checkpoint.opaque import Opaque
+from harness.checkpoint.live.opaque import Opaque
 from harness.checkpoint.state import State, digest_of
 
 from saved_state import FOLDER, assert_continues, save, tracking

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from harness import InputError
-from harness.checkpoint.opaque import Opaque
+from harness.checkpoint.live.opaque import Opaque
 
 from saved_state import assert_continues, save, tracking
 from support import TINY, column, harness, seams
@@ -121,7 +121,7 @@ SCRIPT = """
 import signal, sys
 import numpy as np, torch
 from harness import Run
-from harness.checkpoint.opaque import Opaque
+from harness.checkpoint.live.opaque import Opaque
 
 class Tripwire:
     def __reduce__(self):

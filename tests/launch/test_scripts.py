@@ -81,6 +81,7 @@ def test_ranks_resume_exactly_each_with_its_own_totals(strategy, ranks):
     assert_same("run", "straight")
     state = manifest("run")["state"]
     assert seams("run") == ["exact"] and state["totals"] != state["_rank1_totals"]
+    assert ("_rank1__model_buffers" in state) == (strategy == "fsdp")  # each rank's BatchNorm has statistics of its own
 
 
 def test_three_ranks_with_plain_ddp_are_told_what_to_change():

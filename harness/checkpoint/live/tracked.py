@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from harness.checkpoint import modules, optimizers, tree
+from harness.checkpoint import modules, optimizers, shards, tree
 from harness.checkpoint.live.anchors import Anchors
 from harness.checkpoint.live.kinds import OPAQUE, VALUES, kind_of
 from harness.checkpoint.live.left_out import LeftOut
-from harness.checkpoint.opaque import Pickled
+from harness.checkpoint.live.opaque import Pickled
 from harness.checkpoint.reader import CheckpointReader
 from harness.runtime import console
 from harness.runtime.errors import InputError
@@ -23,6 +23,11 @@ from harness.runtime.hardware import devices
 def unsaved_entry(name: str) -> str:
     """Return the name of the entry for a module's buffers and metric sums that its `state_dict` lacks."""
     return f"_{name}_unsaved"
+
+
+def buffers_entry(name: str) -> str:
+    """Return the name of the entry for one rank's own buffers in a module that FSDP has sharded."""
+    return f"_{name}_buffers"
 
 
 def attributes_entry(name: str) -> str:
@@ -142,6 +147,13 @@ class Tracked:
                 values[attributes_entry(name)] = changed
         return values
 
+    def unshared_buffers(self, name: str) -> dict[str, torch.Tensor]:
+        """Return the buffers in a sharded module's state, which FSDP lets drift apart on the ranks."""
+        if self.kinds[name] != "module" or not any(map(shards.is_sharded, self.objects[name].parameters())):
+            return {}
+        keys = {modules.plain(key) for key, _ in self.objects[name].named_buffers(remove_duplicate=False)}
+        return {key: value for key, value in self.value(name).items() if key in keys and not shards.is_sharded(value)}
+
     def note_save(self) -> list[str] | None:
         """Remember which objects hold the state that is being saved, and return the manifest's `replaced`."""
         holders = {entry: holder for name in self.objects for entry, holder in self._holders(name).items()}
@@ -192,6 +204,9 @@ class Tracked:
         kind = self.kinds[name]
         if kind == "module":
             modules.restore(live, saved, name, exact=exact)
+            if own_buffers := self._further_entry(buffers_entry(name), saved):
+                for key, buffer in self.unshared_buffers(name).items():
+                    buffer.copy_(own_buffers[key])
             unsaved = self._unsaved[name]
             unsaved.load(self._further_entry(unsaved_entry(name), saved))
             unsaved.put(self._anchors.refill(unsaved_entry(name), unsaved.values(), saved.replaced))
