@@ -99,6 +99,7 @@ class EvalConfig(Section):
     test: bool = setting(OPERATIONS)  # evaluate on the test split too
     patience: Count | None = setting(LENGTH)  # finish after this many evaluations without a new best
     metrics: dict[str, Any] | None = setting(OPERATIONS)  # by name: the `_target_` and arguments of a metric object
+    samples: bool = setting(OPERATIONS, default=True)  # log the pictures or text of a task that draws samples
 
 
 @dataclass
