@@ -13,6 +13,8 @@ std: [0.229, 0.224, 0.225]
 batch_size: 32      # of one update, over all ranks and micro-batches
 drop_last: false    # leave out an epoch's short last batch
 val_fraction: null  # null holds a tenth out, unless there is a val/
+folds: null         # for cross-validation: divide the training data into this many folds
+fold: null          # and validate on this one, counted from 0
 sampler: shuffle    # or balanced, or a sampler's _target_
 root: data
 workers: 0          # loader processes, for data=custom and image_folder

@@ -75,6 +75,8 @@ class Data(Section):
     batch_size: Count = setting()  # the samples in one update, over all ranks and micro-batches
     drop_last: bool = setting()  # leave out an epoch's short last batch
     val_fraction: Fraction = setting()  # the part of the training data that is held out for validation
+    folds: Annotated[int, Range(ge=2)] | None = setting()  # how many folds a cross-validation has
+    fold: Whole | None = setting()  # the fold that validates, in place of val_fraction
     sampler: Literal["shuffle", "balanced"] | dict[str, Any] = setting()  # or a sampler's `_target_`
     root: str = setting(OPERATIONS)  # the folder that holds the data
     workers: Whole = setting(OPERATIONS)  # loader processes

@@ -224,6 +224,7 @@ def _check_together(config: Config) -> None:
             f"A batch of {config.data['batch_size']} cannot be split into {config.trainer.micro_batches}. "
             "Lower trainer.micro_batches."
         )
+    _check_folds(config.data["folds"], config.data["fold"])
     if config.fork_step is not None and not config.fork:
         raise InputError("fork_step says where to branch off from fork=RUN. Add that, or drop it.")
     if virtual := config.trainer.virtual_ranks:
@@ -238,6 +239,17 @@ def _check_together(config: Config) -> None:
             )
     if config.ipex and (config.strategy == "fsdp" or config.precision == "fp16"):
         raise InputError("ipex=true works with neither strategy=fsdp nor precision=fp16. Drop one of them.")
+
+
+def _check_folds(folds: int | None, fold: int | None) -> None:
+    """Refuse `data.folds` without `data.fold` or the reverse, and a fold that does not exist."""
+    if folds is None and fold is not None:
+        raise InputError("data.fold chooses one of data.folds. Add that, such as data.folds=5.")
+    if folds is not None and (fold is None or fold >= folds):
+        raise InputError(
+            f"data.folds={folds} needs a data.fold from 0 to {folds - 1}. "
+            f"To train them all: -m 'data.fold=range({folds})'"
+        )
 
 
 def check_trackers(log: schema.LogConfig, prefix: str) -> None:

@@ -1,4 +1,4 @@
-"""This module groups runs that differ only in their seed, and gives the mean and spread of their results."""
+"""This module groups runs that differ only in their seed or fold, and gives the mean and spread of their results."""
 
 import contextlib
 import json
@@ -19,9 +19,9 @@ from harness.runtime.errors import InputError
 
 @dataclass(frozen=True)
 class Group:
-    """A Group summarizes the finished runs that have the same settings but for the seed."""
+    """A Group summarizes the finished runs that have the same settings but for the seed and the fold."""
 
-    settings: dict[str, Any]  # flat, and without the seed
+    settings: dict[str, Any]  # flat, and without the seed and the fold
     runs: list[str]
     metric: str
     mode: str
@@ -30,17 +30,17 @@ class Group:
 
 
 def groups(statuses: Sequence[status.Status]) -> list[Group]:
-    """Group the finished runs, best first. Return no group unless some setting was run with more than one seed."""
-    # The key is the JSON of all that a group's runs share. Each value maps a seed to its run.
+    """Group the finished runs, best first. Return no group unless some setting was run with two seeds or folds."""
+    # The key is the JSON of all that a group's runs share. Each value maps a seed and a fold to its run.
     grouped: dict[str, dict[Any, status.Status]] = defaultdict(dict)
     for run in statuses:
         if run["state"] != "finished" or status.score(run) is None:
             continue
         with contextlib.suppress(InputError):  # a damaged config only keeps its run out of the statistics
             settings = _settings_that_matter(run)
-            seed = settings.pop("seed", None)
+            repeat = settings.pop("seed", None), settings.pop("data.fold", None)
             best = run["best"] or {"monitor": "train/loss", "mode": "min"}
-            grouped[json.dumps([settings, best["monitor"], best["mode"]], sort_keys=True, default=str)][seed] = run
+            grouped[json.dumps([settings, best["monitor"], best["mode"]], sort_keys=True, default=str)][repeat] = run
     if all(len(runs) == 1 for runs in grouped.values()):
         return []
     summaries = []

@@ -49,7 +49,7 @@ def runs(statuses: Sequence[Status], names: Sequence[str]) -> Table:
 
 
 def over_seeds(statuses: Sequence[Status]) -> Table | None:
-    """Return a table of the mean and spread over seeds, or None if no setting was run with two seeds."""
+    """Return a table of the mean and spread over seeds or folds, or None if no setting was run with two."""
     groups = seed_statistics.groups(statuses)
     if not groups:
         return None
@@ -58,7 +58,8 @@ def over_seeds(statuses: Sequence[Status]) -> Table | None:
         for key in dict.fromkeys(key for group in groups for key in group.settings)
         if len({show(group.settings.get(key, ABSENT)) for group in groups}) > 1
     ]
-    table = [["over seeds", "metric", "mean", "std", "runs"]]
+    has_folds = any(group.settings.get("data.folds") for group in groups)
+    table = [["over folds" if has_folds else "over seeds", "metric", "mean", "std", "runs"]]
     for group in groups:
         overrides = [
             f"{key.removesuffix('._kind_')}={show(group.settings[key])}" for key in varied if key in group.settings

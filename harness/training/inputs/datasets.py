@@ -20,6 +20,7 @@ from harness.runtime import console
 from harness.runtime.errors import InputError
 from harness.runtime.seeding import Seeder
 from harness.training import targets
+from harness.training.inputs import folds
 from harness.training.inputs.description import preprocessing_in
 from harness.training.inputs.splits import Split, Splits
 from harness.training.inputs.stream_splits import StreamSplit
@@ -54,17 +55,34 @@ def load(config: schema.Config, device: torch.device, version: int) -> Splits:
         splits.image = preprocessing_in(config.data)
     if options.workers and kind not in ("custom", "image_folder"):
         console.say(f"data.workers has no effect on data={kind}, which is batched on the device.")
-    if val_fraction:
+    if options.folds and options.val_fraction:
+        console.say(f"data.folds takes the place of data.val_fraction={options.val_fraction}.")
+    if options.folds and kind != "csv":
+        _hold_out_fold(splits, options.folds, options.fold)
+    elif val_fraction:
         _hold_out_validation(splits, val_fraction, config.seed)
     return splits
 
 
-def _hold_out_validation(splits: Splits, fraction: float, seed: int) -> None:
-    """Move a fraction of the training samples into a new validation split."""
+def _require_no_validation(splits: Splits, setting: str) -> None:
+    """Refuse a setting that would hold out validation samples, if the data brings its own."""
     if "val" in splits.named:
         remedies = {"custom": ", or add data.val._target_=null", "synthetic": ", or add data.val_samples=0"}
         remedy = remedies.get(splits.kind, "")
-        raise InputError(f"This data has a validation split already. Drop data.val_fraction{remedy}.")
+        raise InputError(f"This data has a validation split already. Drop {setting}{remedy}.")
+
+
+def _hold_out_fold(splits: Splits, count: int, fold: int) -> None:
+    """Move one of `count` folds of the training samples into a new validation split."""
+    _require_no_validation(splits, "data.folds")
+    kept, held = folds.of_training_split(splits, count, fold)
+    source = splits.train.source
+    splits.named.update(train=Split(source, kept), val=Split(splits.plain_source or source, held))
+
+
+def _hold_out_validation(splits: Splits, fraction: float, seed: int) -> None:
+    """Move a fraction of the training samples into a new validation split."""
+    _require_no_validation(splits, "data.val_fraction")
     source = splits.train.source
     split_seed = seed if splits.version == 1 else 0  # since version 2, all seeds validate on the same samples
     kept, held = order.hold_out(len(source), fraction, split_seed, splits.version > 1)
@@ -101,16 +119,20 @@ def _add_table(splits: Splits, options: groups.Csv, classify: bool | None) -> No
     if not names:
         raise InputError(f"No column of {path} is left to predict from. Shorten data.drop.")
     rows = {"train": np.arange(len(table.rows))}
-    for name, fraction in {"test": options.test_fraction, "val": options.val_fraction}.items():
+    for name, fraction in {"test": options.test_fraction, "val": 0 if options.folds else options.val_fraction}.items():
         if fraction:
             kept, held = order.hold_out(len(rows["train"]), fraction, 0, False)
             rows.update({"train": rows["train"][kept], name: rows["train"][held]})
     splits.text = table
     splits.table = {"target": options.target, "target_unit": "", "decimal": table.decimal, "delimiter": None}
     splits.table["missing"] = list(cells.MISSING)
+    labels, splits.classes = features.targets(table, options.target, options.target in options.categorical or classify)
+    if options.folds:
+        classes = labels.numpy()[rows["train"]] if splits.classes else None
+        kept, held = folds.divide(len(rows["train"]), options.folds, options.fold or 0, classes)
+        rows.update(train=rows["train"][kept], val=rows["train"][held])
     splits.encoding = features.fit(table, names, options.categorical, rows["train"])
     inputs = features.inputs(table, splits.encoding)
-    labels, splits.classes = features.targets(table, options.target, options.target in options.categorical or classify)
     if not splits.classes:
         quantities = labels.double().numpy()[rows["train"]]
         splits.target_scale = [float(quantities.mean()), float(quantities.std()) or 1.0]

@@ -126,7 +126,7 @@ class _Checkpoint(Parent):
     def _samples_alike(self) -> bool:
         """Return whether the fork has its parent's sampler and training data, and so can use that sampler's state."""
         changes = recipe.changes(self._manifest, settings_of(self._config))
-        deciding = ("data.sampler", "data.train", "data.val_fraction", "data.path")
+        deciding = ("data.sampler", "data.train", "data.val_fraction", "data.fold", "data.path")
         return not any(change.key == "data" or change.key.startswith(deciding) for change in changes)
 
     def _most_precise_ema(self) -> dict[str, Any]:
