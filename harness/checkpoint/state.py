@@ -228,6 +228,12 @@ class State:
     def roll_back_to(self, saved: Manifest) -> None:
         """Put every object back as it was at the last save, whose manifest is `saved`, and go on from that."""
         self._resumed = per_rank.as_seen_by(self._rank, saved)
+        for name, optimizer in self.of_kind("optimizer").items():  # a script may have unfrozen layers since
+            count = len(saved.state[name]["param_groups"])
+            for group in optimizer.param_groups[count:]:
+                for parameter in group["params"]:
+                    optimizer.state.pop(parameter, None)
+            del optimizer.param_groups[count:]
         self.restore_all(self.objects)
 
     def restore(self, name: str, saved: CheckpointReader, exact: bool = True) -> None:

@@ -7,6 +7,7 @@ import json
 import math
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,13 @@ class Unstorable(InputError):
     """A value cannot be turned into JSON and tensors."""
 
 
+@dataclass(frozen=True)
+class Uncompared:
+    """Uncompared wraps a part of a state that is saved and restored, but may differ between equal runs, as paths do."""
+
+    value: Any
+
+
 def child(path: str, key: object) -> str:
     """Return the path of what lies under `key` at `path`. A tensor is stored under its path."""
     return f"{path}/{str(key).replace('%', '%25').replace('/', '%2F')}"
@@ -46,6 +54,8 @@ def split(value: Any, path: str, tensors: dict[str, torch.Tensor], pack: bool = 
         return value
     if path.count("/") > MAX_DEPTH:
         raise Unstorable(f"{path} is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it.")
+    if isinstance(value, Uncompared):
+        return {UNCOMPARED: split(value.value, path, tensors, pack)}
     if isinstance(value, Mapping | list | tuple | deque | set):
         return _split_container(value, path, tensors, pack)
     if isinstance(value, bytes):

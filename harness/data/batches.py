@@ -196,6 +196,3 @@ def shortened(draw: Draw, length: int) -> Draw:
                 return
 
     return draw_short
-
-
-Note = BatchNote

@@ -97,7 +97,7 @@ class LoaderDraws:
     def __call__(self, epoch: int, offset: int, expected: BatchNote | None) -> Iterator[Drawn]:
         """Yield the batches of an epoch, from batch number `offset` on."""
         self._sampler_state.begin_epoch(self._sampler, epoch)
-        numbered = enumerate(with_last(sampling.lazily(self._sampler, self._seed, epoch, self._rank)))
+        numbered = enumerate(with_last(sampling.seeded_items(self._sampler, self._seed, epoch, self._rank)))
         collections.deque(itertools.islice(numbered, offset), maxlen=0)
         self._sampler_state.caught_up()
         # The workers take their requests ahead of the loop, so each side needs its own iterator over them.
@@ -106,7 +106,7 @@ class LoaderDraws:
         with signals.deferred():
             batches: Iterator[Any] = iter(self._loader)
         if self._in_process:
-            batches = sources.apart(batches)
+            batches = sources.as_in_worker(batches)
         for (_, (indices, last)), batch in zip(for_loop, batches, strict=True):
             samples = len(indices) if hasattr(indices, "__len__") else 1
             yield Drawn(batch, 1, samples, last, None, batch)

@@ -1,4 +1,4 @@
-"""Indices that are computed when they are asked for, so that a data set of any length takes no memory."""
+"""`Indices` are computed when they are asked for, so that a data set of any length takes no memory."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,10 +11,10 @@ ROUNDS = 6
 
 @dataclass(frozen=True)
 class Indices:
-    """Stands in for an array: a slice of it is one, and indexing it by other such indices gives more of them."""
+    """Indices stand in for an array of indices. A slice is a real array, and indexing by Indices gives Indices."""
 
     length: int
-    at: Callable[[np.ndarray], np.ndarray] = np.asarray
+    at: Callable[[np.ndarray], np.ndarray] = np.asarray  # computes the indices at some positions
 
     def __len__(self) -> int:
         return self.length
@@ -29,14 +29,22 @@ class Indices:
 
 
 def shuffled(length: int, draw: np.random.RandomState) -> Indices:
-    """A Feistel network permutes the next power of four. An index that lands outside goes through it again."""
-    half = np.uint64(-(-max(length - 1, 1).bit_length() // 2))
-    mask, keys = np.uint64((1 << int(half)) - 1), draw.randint(1 << 62, size=ROUNDS, dtype=np.uint64)
+    """Return a random permutation of `range(length)` that is never held in memory.
+
+    A Feistel network permutes the numbers below the next power of four. A result that is too large goes through it
+    again.
+    """
+    bits = max(length - 1, 1).bit_length()
+    half = np.uint64((bits + 1) // 2)
+    mask = np.uint64((1 << int(half)) - 1)
+    keys = draw.randint(1 << 62, size=ROUNDS, dtype=np.uint64)
 
     def at(positions: np.ndarray) -> np.ndarray:
-        values, outside = positions.astype(np.uint64), np.ones(len(positions), bool)
+        values = positions.astype(np.uint64)
+        outside = np.ones(len(positions), bool)
         while outside.any():
-            left, right = values[outside] >> half, values[outside] & mask
+            left = values[outside] >> half
+            right = values[outside] & mask
             for key in keys:
                 left, right = right, left ^ (_mixed(right + key) & mask)
             values[outside] = (left << half) | right
@@ -47,7 +55,7 @@ def shuffled(length: int, draw: np.random.RandomState) -> Indices:
 
 
 def _mixed(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's last step, in which each bit comes to depend on all."""
+    """Scramble the values with SplitMix64's last step, so that each bit comes to depend on all the others."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))

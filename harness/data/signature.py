@@ -1,9 +1,10 @@
-"""A few numbers that tell one sample, or batch, from another, on any machine.
+"""A signature is a few numbers that tell one sample, or batch, from another, on any machine.
 
 Whole numbers are hashed. Pixels and floats are not, since another CPU or JPEG library changes their last
 bits: they are projected on a fixed random direction, and compared within a twentieth of their spread.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,19 +14,28 @@ import xxhash
 
 from harness.runtime import seeding, torch_private
 
-MOST_PARTS, MOST_VALUES = 16, 1 << 16
+MOST_PARTS = 16
+MOST_VALUES = 1 << 16
 TOLERANCE = 0.05
 
 Signature = list[Any]
 
 
 def of(sample: Any, text: bool = False) -> Signature:
-    """Text counts only if asked, since in a dataset of files it may well be a path, which changes when they move."""
-    if isinstance(sample, Mapping):  # WebDataset's __url__ is one too
+    """Return the signature of a sample or a batch.
+
+    Text counts only with `text`. In a dataset of files it may well be a path, which changes when the files move.
+    """
+    if isinstance(sample, Mapping):  # WebDataset adds paths to every sample
         sample = [value for key, value in sample.items() if key not in ("__url__", "__local_path__")]
     parts = torch_private.tree_leaves(sample)
-    parts = parts[:: -(-len(parts) // MOST_PARTS) or 1]
+    parts = parts[:: _stride(len(parts), MOST_PARTS)]
     return [_of_text(part) if text and isinstance(part, str | bytes) else _of_part(part) for part in parts]
+
+
+def _stride(count: int, most: int) -> int:
+    """Return the stride that picks at most `most` of `count` items."""
+    return max(math.ceil(count / most), 1)
 
 
 def _of_text(part: str | bytes) -> str:
@@ -33,8 +43,9 @@ def _of_text(part: str | bytes) -> str:
 
 
 def _of_part(part: Any) -> Any:
+    """Return a hash of whole numbers, `[projection, tolerance]` for pixels and floats, or else the type's name."""
     if isinstance(part, torch.Tensor) and part.layout == torch.strided and not part.is_complex():
-        part = part.detach().flatten()[:: -(-part.numel() // MOST_VALUES) or 1].cpu()
+        part = part.detach().flatten()[:: _stride(part.numel(), MOST_VALUES)].cpu()
         part = (part.float() if part.is_floating_point() else part).numpy()
     if isinstance(part, int | float | np.generic | np.ndarray) and np.asarray(part).dtype.kind in "biuf":
         values = np.ravel(part)[:MOST_VALUES]
@@ -48,7 +59,12 @@ def _of_part(part: Any) -> Any:
 
 
 def agree(first: Signature, second: Signature) -> bool:
-    def same(one: Any, other: Any) -> bool:
-        return abs(one[0] - other[0]) <= one[1] if isinstance(one, list) and isinstance(other, list) else one == other
+    """Return whether two signatures can be those of the same sample or batch."""
+    return len(first) == len(second) and all(map(_parts_agree, first, second))
 
-    return len(first) == len(second) and all(map(same, first, second))
+
+def _parts_agree(first: Any, second: Any) -> bool:
+    if isinstance(first, list) and isinstance(second, list):
+        projection, tolerance = first
+        return abs(projection - second[0]) <= tolerance
+    return first == second

@@ -1,4 +1,4 @@
-"""Sources of batches: tensors in memory, and any map-style Dataset."""
+"""These sources make batches from samples that are read by index: tensors in memory, and any map-style Dataset."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -16,18 +16,22 @@ from harness.runtime.hardware import capabilities
 
 
 class SampleSource(Protocol):
+    """A SampleSource makes batches of the samples at given indices."""
+
     def __len__(self) -> int: ...
 
     def batches(self, order: Order, spans: Iterable[slice], epoch: int | None) -> Iterator[Any]:
-        """The batch of `order[span]` for each span. `epoch` is None when evaluating.
+        """Yield the batch of `order[span]` for each span. `epoch` is None when evaluating.
 
         An index past the length stands for a further draw of the same sample.
         """
 
 
 class TensorSource:
+    """A TensorSource slices batches out of tensors that are in memory, which is much faster than a DataLoader."""
+
     def __init__(self, *tensors: torch.Tensor, device: torch.device | None = None) -> None:
-        """Batches are moved to `device`, if one is given."""
+        """Hold tensors of equal length. Batches are moved to `device`, if one is given."""
         self.tensors = tensors
         self._device = None if all(tensor.device == device for tensor in tensors) else device
 
@@ -46,13 +50,16 @@ class TensorSource:
 
 
 class _Seeded(Dataset):
-    """Makes one batch for a request. A sample's randomness follows from its epoch and index alone."""
+    """This dataset's items are whole batches, in which a sample's randomness follows from its epoch and index alone."""
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any], seed: int, own_generators: bool) -> None:
-        self._dataset, self._collate, self._seed = dataset, collate, seed
+        self._dataset = dataset
+        self._collate = collate
+        self._seed = seed
         self._generators = list(seeding.generators_in([dataset, collate]).values()) if own_generators else []
 
     def samples(self, epoch: int | None, indices: list[int]) -> Iterator[Any]:
+        """Yield the samples at these indices, seeding the generators anew for each."""
         seeder = seeding.Seeder(self._seed, "sample", epoch, others=self._generators)
         for index in indices:
             seeder.reseed(index)
@@ -66,7 +73,7 @@ class _Seeded(Dataset):
 
 
 class Requests:
-    """A sampler whose content can be replaced while the workers live on."""
+    """Requests is a DataLoader's sampler whose content can be replaced, so that the workers outlive an epoch."""
 
     pending: Iterable[Any] = ()
 
@@ -75,6 +82,8 @@ class Requests:
 
 
 class DatasetSource:
+    """A DatasetSource reads a map-style Dataset, and gives the same batches with any number of workers."""
+
     def __init__(
         self,
         dataset: Any,
@@ -84,7 +93,9 @@ class DatasetSource:
         device: torch.device | None = None,
         own_generators: bool = True,
     ) -> None:
-        self.dataset, self._device = dataset, device
+        """`own_generators` also seeds the generators that the dataset holds. Runs of data version 1 did not."""
+        self.dataset = dataset
+        self._device = device
         self._seeded = _Seeded(dataset, collate or default_collate, seed, own_generators)
         self._requests = Requests()
         self._loader: DataLoader | None = None
@@ -115,19 +126,23 @@ class DatasetSource:
         return (transfer.moved(_raising(batch), self._device) for batch in batches)
 
     def sample(self, index: int) -> Any:
+        """Return one sample as evaluation would read it, and leave the generators as they were."""
         with _one_thread(), seeding.preserved():
             return next(self._seeded.samples(None, [index]))
 
     def _fetch(self, request: tuple[int | None, list[int]]) -> Any:
-        # The generators are seeded for a training step before its batch is loaded.
-        with _one_thread(), contextlib.nullcontext() if request[0] is None else seeding.preserved():
+        """Make a batch in this process. A training step is seeded before its batch is made, so its seeds are kept."""
+        epoch, _ = request
+        keep_seeds = contextlib.nullcontext() if epoch is None else seeding.preserved()
+        with _one_thread(), keep_seeds:
             return self._seeded[request]
 
 
 @contextlib.contextmanager
 def _one_thread() -> Iterator[None]:
     """Compute as a worker does: a large sum has other bits when several threads share it."""
-    if (threads := torch.get_num_threads()) == 1:
+    threads = torch.get_num_threads()
+    if threads == 1:
         yield
         return
     torch.set_num_threads(1)
@@ -137,25 +152,30 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def apart(batches: Iterator[Any]) -> Iterator[Any]:
-    """Make each batch as a worker would: in one thread, and without touching this process's generators."""
+def as_in_worker(batches: Iterator[Any]) -> Iterator[Any]:
+    """Yield each batch, made as a worker would make it: in one thread, and leaving the generators as they were."""
+    end = object()
     try:
         while True:
             with _one_thread(), seeding.preserved():
-                if (batch := next(batches, batches)) is batches:
-                    return
+                batch = next(batches, end)
+            if batch is end:
+                return
             yield batch
     finally:
-        getattr(batches, "close", bool)()
+        if hasattr(batches, "close"):
+            batches.close()
 
 
 def _raising(batch: Any) -> Any:
+    """Return the batch, or raise the error that a worker has sent in its place."""
     if isinstance(batch, HarnessError):
         raise batch
     return batch
 
 
 def unchanged(batch: Any) -> Any:
+    """Return the batch as it is. This is the collate function of a DataLoader whose items are whole batches."""
     return batch
 
 

@@ -1,7 +1,8 @@
-"""A stream as one logical sequence, from any position, whatever the number of workers or ranks.
+"""`Stream` reads an iterable dataset as one sequence, from any position, whatever the number of workers or ranks.
 
-It is read in windows. Each has its own seed, and is shuffled by itself. A position is reached from the source's own
-state at the start of its window, or failing that by reading everything before it again.
+The stream is read in windows of samples. Each window has its own seed, and is shuffled by itself. To reach a position,
+the source is given the state that it had at the start of that window. If it has no state, or that leads to another
+batch, everything before the position is read again.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from harness.data import sources
-from harness.data.batches import Drawn, Note, is_expected, with_last
+from harness.data.batches import BatchNote, Drawn, is_expected, with_last
 from harness.runtime import console, seeding, signals, torch_private
 from harness.runtime.errors import InputError
 
@@ -24,9 +25,9 @@ REPORT_SECONDS = 5.0
 
 
 def is_stream(dataset: Any) -> bool:
-    return isinstance(dataset, IterableDataset) or (
-        hasattr(dataset, "__iter__") and not hasattr(dataset, "__getitem__")
-    )
+    """Return whether a dataset can only be iterated over, and not read by index."""
+    is_only_iterable = hasattr(dataset, "__iter__") and not hasattr(dataset, "__getitem__")
+    return isinstance(dataset, IterableDataset) or is_only_iterable
 
 
 def _whole(batch: Any) -> Any:
@@ -35,16 +36,18 @@ def _whole(batch: Any) -> Any:
 
 @dataclass
 class Stream:
+    """A Stream makes the batches of an iterable dataset, from any epoch and offset."""
+
     source: Any
     seed: int
     batch_size: int
     collate: Callable[[list[Any]], Any]
-    window: int | None = None  # the samples that are shuffled together
+    window: int | None = None  # the number of samples that are shuffled together
     drop_last: bool = False
     workers: dict[str, Any] = field(default_factory=dict)  # a DataLoader's options
-    rank: int = 0  # where each rank has a stream of its own
-    proof: Callable[[Any], Any] = _whole  # the part of a batch that stands for it
-    first_state: Any = None  # the source's, before anything was read
+    rank: int = 0  # this is 0 unless each rank has a stream of its own
+    proof: Callable[[Any], Any] = _whole  # picks the part of a batch from which its signature is made
+    first_state: Any = None  # the source's state before anything was read
 
     def __post_init__(self) -> None:
         if hasattr(self.source, "__next__") and not isinstance(self.source, IterableDataset):
@@ -56,18 +59,21 @@ class Stream:
             console.say("A stream is one sequence, so one worker reads it.")
             self.workers = self.workers | {"num_workers": 1}
 
-    def __call__(self, epoch: int, offset: int, expected: Note | None) -> Iterator[Drawn]:
+    def __call__(self, epoch: int, offset: int, expected: BatchNote | None) -> Iterator[Drawn]:
+        """Return the epoch's batches from `offset` on, read in a worker if the stream has one."""
         if not self.workers.get("num_workers"):
-            return sources.apart(self.read(epoch, offset, expected))
+            return sources.as_in_worker(self.read(epoch, offset, expected))
         options: dict[str, Any] = self.workers | {"persistent_workers": False, "timeout": 0}
         reader = _InWorker(self, epoch, offset, expected)
         with signals.deferred():
             return iter(DataLoader(reader, None, collate_fn=sources.unchanged, generator=torch.Generator(), **options))
 
-    def read(self, epoch: int, offset: int, expected: Note | None) -> Iterator[Drawn]:
+    def read(self, epoch: int, offset: int, expected: BatchNote | None) -> Iterator[Drawn]:
+        """Yield the batches from `offset` on. The source's saved state is used only if it gives the `expected` one."""
         if expected and expected["state"] and "source" in expected["state"]:
             with contextlib.closing(self._batches(epoch, offset, expected["state"])) as batches:
-                if (first := next(batches, None)) and is_expected(first, expected):
+                first = next(batches, None)
+                if first and is_expected(first, expected):
                     yield first
                     yield from batches
                     return
@@ -75,77 +81,89 @@ class Stream:
         yield from self._batches(epoch, offset, None)
 
     def _batches(self, epoch: int, offset: int, state: dict[str, Any] | None) -> Any:
-        seeder, found = seeding.Seeder(self.seed, "collate", self.rank, epoch), False
+        """Yield the batches from `offset` on, starting the source from a window's `state`, or from its beginning."""
+        seeder = seeding.Seeder(self.seed, "collate", self.rank, epoch)
         with self._in_epoch(epoch, state):
-            samples = self._samples(epoch, offset, state["at"] if state else 0)
+            samples = self._samples(epoch, offset, window_start=state["at"] if state else 0)
             chunks = iter(lambda: list(itertools.islice(samples, self.batch_size)), [])
-            for chunk, last in with_last(one for one in chunks if len(one) == self.batch_size or not self.drop_last):
+            kept = (chunk for chunk in chunks if len(chunk) == self.batch_size or not self.drop_last)
+            for chunk, last in with_last(kept):
                 seeder.reseed(offset)
-                batch, found = self.collate([sample for sample, _ in chunk]), True
-                yield Drawn(batch, len(chunk), len(chunk), last, chunk[0][1], self.proof(batch))
+                batch = self.collate([sample for sample, _ in chunk])
+                _, window_state = chunk[0]
+                yield Drawn(batch, len(chunk), len(chunk), last, window_state, self.proof(batch))
                 offset += len(chunk)
-        if not found and not offset:
+        if not offset:
             raise InputError(f"The stream gave no batch in epoch {epoch}. Its __iter__ must start anew each time.")
 
-    def _samples(self, epoch: int, offset: int, at: int) -> Iterator[tuple[Any, dict[str, Any]]]:
-        """Those from `offset` on, each with the state at the start of its window. The source stands at `at`."""
-        size, seeder = self.window or self.batch_size, seeding.Seeder(self.seed, "stream", self.rank, epoch)
-        if offset - at >= size:
+    def _samples(self, epoch: int, offset: int, window_start: int) -> Iterator[tuple[Any, dict[str, Any]]]:
+        """Yield the samples from `offset` on, each with the state at the start of its window.
+
+        `window_start` is the number of the sample that the source will give next.
+        """
+        size = self.window or self.batch_size
+        seeder = seeding.Seeder(self.seed, "stream", self.rank, epoch)
+        if offset - window_start >= size:
             console.say(f"Reading the stream again up to sample {offset:,}.")
-        seeder.reseed(at)
-        source, said = iter(self.source), time.monotonic()
+        seeder.reseed(window_start)
+        source = iter(self.source)
+        reported_at = time.monotonic()
         while True:
-            state: dict[str, Any] = {"at": at}
-            if self._stateful and at and at + size > offset:
+            state: dict[str, Any] = {"at": window_start}
+            if self._stateful and window_start and window_start + size > offset:
                 state["source"] = copy.deepcopy(self.source.state_dict())
-            seeder.reseed(at)
-            if not (window := list(itertools.islice(source, size))):
+            seeder.reseed(window_start)
+            window = list(itertools.islice(source, size))
+            if not window:
                 return
-            if at + len(window) > offset:
+            if window_start + len(window) > offset:
                 if self.window:
-                    order = seeding.generator(self.seed, "window", self.rank, epoch, at).permutation(len(window))
-                    window = [window[index] for index in order]
-                yield from zip(window[max(0, offset - at) :], itertools.repeat(state))
-            elif time.monotonic() - said > REPORT_SECONDS:
-                console.say(f"  {at:,} of {offset:,} samples")
-                said = time.monotonic()
-            at += len(window)
+                    generator = seeding.generator(self.seed, "window", self.rank, epoch, window_start)
+                    window = [window[index] for index in generator.permutation(len(window))]
+                yield from zip(window[max(0, offset - window_start) :], itertools.repeat(state))
+            elif time.monotonic() - reported_at > REPORT_SECONDS:
+                console.say(f"  {window_start:,} of {offset:,} samples")
+                reported_at = time.monotonic()
+            window_start += len(window)
 
     @contextlib.contextmanager
     def _in_epoch(self, epoch: int, state: dict[str, Any] | None) -> Iterator[None]:
-        """Make the source the same as in any other process that reads this epoch."""
-        source, told = self.source, hasattr(self.source, "set_epoch")
+        """Put the source into the state that it would have in any other process that reads this epoch."""
+        source = self.source
+        takes_epoch = hasattr(source, "set_epoch")
         if self._stateful:
             source.load_state_dict(copy.deepcopy(self.first_state))
-        if told:
+        if takes_epoch:
             source.set_epoch(epoch)
-        seeding.Seeder(self.seed, "stream's own", self.rank, others=seeding.generators_in(source).values()).reseed(
-            epoch
-        )
+        own_generators = seeding.generators_in(source).values()
+        seeding.Seeder(self.seed, "stream's own", self.rank, others=own_generators).reseed(epoch)
         if state:
             source.load_state_dict(copy.deepcopy(state["source"]))
-        # Some count their own passes, as WebDataset's shuffles do. A new process, or a worker, would start at 0.
-        parts = [] if told else [one for _, one in seeding.parts_of(source) if _counts_passes(one)]
-        before = [one.epoch for one in parts]
-        for one in parts if not state else ():
-            one.epoch += epoch
+        # Some parts count their own passes, as WebDataset's shuffles do. A new process, or a worker, would start at 0.
+        counters = [] if takes_epoch else [part for _, part in seeding.parts_of(source) if _counts_passes(part)]
+        counts_before = [part.epoch for part in counters]
+        if not state:
+            for part in counters:
+                part.epoch += epoch
         try:
             yield
         finally:
-            for one, count in zip(parts, before, strict=True):
-                one.epoch = count
+            for part, count in zip(counters, counts_before, strict=True):
+                part.epoch = count
 
 
-def _counts_passes(one: Any) -> bool:
-    return type(getattr(one, "__dict__", {}).get("epoch")) is int
+def _counts_passes(part: Any) -> bool:
+    return type(getattr(part, "__dict__", {}).get("epoch")) is int
 
 
 @dataclass
 class _InWorker(IterableDataset):
+    """This dataset reads a Stream inside a DataLoader's worker, and hides from the source that it is in one."""
+
     stream: Stream
     epoch: int
     offset: int
-    expected: Note | None
+    expected: BatchNote | None
 
     def __iter__(self) -> Iterator[Drawn]:
         signals.obey_only_parent()

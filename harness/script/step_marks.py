@@ -7,12 +7,9 @@ import xxhash
 from torch import nn
 
 from harness.checkpoint import shards
+from harness.runtime import torch_private
 
 SAMPLED_VALUES = 16
-
-
-def _count_changes(tensors: list[torch.Tensor]) -> int:
-    return sum([tensor._version for tensor in tensors])
 
 
 class StepMarks:
@@ -28,11 +25,11 @@ class StepMarks:
     def mark(self) -> None:
         """Note how things stand. This is cheap enough to do after every step."""
         self._modes = [module.training for module in self._modules]
-        self._changes = _count_changes(self._tensors)
+        self._changes = torch_private.count_changes(self._tensors)
 
     def tensors_changed(self) -> bool:
         """Return whether any parameter or buffer has been written to since the last mark."""
-        return self._modes is not None and _count_changes(self._tensors) != self._changes
+        return self._modes is not None and torch_private.count_changes(self._tensors) != self._changes
 
     def put_back_modes(self) -> list[bool]:
         """Give each module the mode that it had at the last mark, and return the modes that they had until now."""

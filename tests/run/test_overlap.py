@@ -141,3 +141,20 @@ def test_a_script_holds_its_objects_as_they_were_saved():
             run.end_step(loss=loss)
     assert run.step == 4 and seen == {"steps": [0, 1, 2, 3]} and optimizer.state[model[0].bias]["step"] == 4
     assert all(torch.equal(value, at_the_stop[key]) for key, value in model.state_dict().items())
+
+
+def test_a_parameter_group_that_the_extra_step_added_is_taken_back():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+    optimizer = torch.optim.Adam(model[1].parameters(), 0.1)
+    with pytest.raises(SystemExit) as stop, Run("run", progress=False) as run:
+        run.track(model=model, optimizer=optimizer)
+        while run.step < 9:
+            if run.step == 3:
+                optimizer.add_param_group({"params": model[0].parameters()})
+            optimizer.zero_grad()
+            (loss := model(torch.randn(3, 4)).square().mean()).backward()
+            optimizer.step()
+            if run.step == 2:
+                signal.raise_signal(signal.SIGTERM)
+            run.end_step(loss=loss)
+    assert stop.value.code == 143 and len(optimizer.param_groups) == 1 and len(optimizer.state) == 2

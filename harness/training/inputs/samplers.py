@@ -74,7 +74,7 @@ def _sampled_order(sampler: Any, state: SamplerState, count: int, seed: int, epo
     """Draw an epoch's order from the user's sampler, and check that it holds indices of the `count` samples."""
     state.begin_epoch(sampler, epoch)
     # Asking for one more shows a sampler that gives too many, without hanging on an endless one.
-    drawn = np.array([*itertools.islice(sampling.lazily(sampler, seed, epoch), len(sampler) + 1)])
+    drawn = np.array([*itertools.islice(sampling.seeded_items(sampler, seed, epoch), len(sampler) + 1)])
     if drawn.shape != (len(sampler),) or drawn.dtype.kind not in "iu" or not 0 <= drawn.min() <= drawn.max() < count:
         raise InputError(f"data.sampler must give len(sampler) = {len(sampler)} indices, each from 0 to {count - 1}.")
     return sampling.numbered(drawn, count)
