@@ -16,7 +16,7 @@ from harness.checkpoint import frozen_files, manifest
 from harness.checkpoint.manifest import Damaged, Manifest
 from harness.runtime import files
 
-Vet = Callable[[Manifest], None]  # a further check of a manifest, which raises Damaged to reject it
+OwnerCheck = Callable[[Manifest], None]  # a further check of a manifest, which raises Damaged to reject it
 
 _STEP_NAME = re.compile(r"step-([0-9]{8}|[1-9][0-9]{8,})")
 
@@ -37,13 +37,13 @@ def steps(folder: Path) -> list[int]:
     return sorted(int(name.removeprefix("step-")) for name in finished)
 
 
-def verify(folder: Path, step: int, vet: Vet | None = None) -> Manifest:
+def verify(folder: Path, step: int, check_owner: OwnerCheck | None = None) -> Manifest:
     """Check every byte of a step's checkpoint, and return its manifest. Raise Damaged if it cannot be restored."""
     saved = manifest.verify(path_of(folder, step))
     if saved.step != step:
         raise Damaged(f"it holds step {saved.step}")
-    if vet:
-        vet(saved)
+    if check_owner:
+        check_owner(saved)
     frozen_files.faults(folder, saved)
     return saved
 

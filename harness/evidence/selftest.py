@@ -131,7 +131,7 @@ def _in_one_process(jobs: Sequence[_Job], root: Path) -> None:
 
 def _train(jobs: Sequence[_Job], heartbeat: Heartbeat) -> None:
     for job in jobs:
-        heartbeat.device = b""
+        heartbeat.handover.device = b""
         work = functools.partial(job.rerun.attempt_here, heartbeat, job.stop_at, SAVE_EVERY, job.after_step)
         if process.reported(work).status > 128:
             raise KeyboardInterrupt

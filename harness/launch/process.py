@@ -41,7 +41,7 @@ def preload() -> None:
 def shared_heartbeat() -> Heartbeat:
     """Return a heartbeat in memory that child processes share with this one."""
     heartbeat = multiprocessing.sharedctypes.RawValue(Heartbeat)
-    heartbeat.began = clock.command_began()
+    heartbeat.handover.began = clock.command_began()
     return heartbeat
 
 

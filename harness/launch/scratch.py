@@ -70,7 +70,7 @@ def train_on_ranks(config: Config, folder: RunFolder, ranks: int) -> None:
 def run_script(argv: Sequence[str], scratch_run: ScratchRun, code: Path | None, hint: str) -> None:
     """Run a script, and restart it after a kill. `code` is an index of recorded code; `hint` follows a failure."""
     with console.showing(logging.ERROR):
-        ending = Supervisor(ScriptAttempts(argv, MAX_RESTARTS, orders=scratch_run, code=code)).run()
+        ending = Supervisor(ScriptAttempts(argv, MAX_RESTARTS, scratch_run=scratch_run, code=code)).run()
     _require_success(ending, hint)
 
 

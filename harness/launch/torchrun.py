@@ -110,7 +110,7 @@ def _exit_on_hang(heartbeat: Heartbeat, hang_seconds: float | None, close_run: C
     watchdog = Watchdog(heartbeat, hang_seconds)
     while not watchdog.too_long():
         time.sleep(POLL_SECONDS)
-    if heartbeat.overlapping:
+    if heartbeat.stopping.overlapping:
         stop = ending_before_overlap(heartbeat, "it hung")
         closed = process.reported(close_run)
         os._exit(closed.status or stop.status)

@@ -154,8 +154,6 @@ class RunFolder:
 
         return require_own
 
-    vet = check_owner
-
     def newest_good(self, up_to: int | None = None) -> NewestGood[Manifest]:
         """Find the newest checkpoint, at or before `up_to`, that is this run's and whose every byte verifies.
 

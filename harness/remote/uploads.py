@@ -153,7 +153,7 @@ class _Uploader:
             self._process = _start(self._job, self.arguments)
             self._write(self._told)
         if self._process.returncode == SUPERSEDED:
-            heartbeat.superseded = True
+            heartbeat.stopping.superseded = True
 
     def _wait_for_exit(self) -> int:
         """Return the worker's exit status. A mirror's worker reports its claim meanwhile, which the next must know."""
@@ -198,7 +198,7 @@ def _finish(
 ) -> RunError | None:
     """Wait until the workers have sent what is left, and return the error to raise if the mirror lacks something."""
     began = time.monotonic()
-    is_stop = isinstance(error, signals.Stopped | KeyboardInterrupt) or bool(heartbeat.stop)
+    is_stop = isinstance(error, signals.Stopped | KeyboardInterrupt) or bool(heartbeat.stopping.requested)
     has_failed = error is not None and not isinstance(error, SystemExit)
     with signals.StopSignals() as stop:
 

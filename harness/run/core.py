@@ -68,7 +68,7 @@ class RunCore:
         options = self.options
         with contextlib.ExitStack() as cleanup:
             cleanup.enter_context(devices.numerics(options.numerics.deterministic, options.numerics.threads))
-            with options.heartbeat.patient():
+            with options.heartbeat.extend_deadline():
                 resumed = options.ranks.on_rank0(options.folder.newest_checkpoint)
             if resumed:
                 recipe.check(options.folder, options.settings, checkpoint=resumed)
@@ -92,7 +92,7 @@ class RunCore:
     def start_from(self, origin: Position) -> None:
         """Let a new run begin at another position than step 0, as a fork does."""
         self.origin = origin
-        self.cursor = Cursor(extend_deadline=functools.partial(self.options.heartbeat.patient, FOREVER))
+        self.cursor = Cursor(extend_deadline=functools.partial(self.options.heartbeat.extend_deadline, FOREVER))
         self._move_to(origin)
 
     def _move_to(self, position: Position) -> None:
@@ -250,7 +250,7 @@ class RunCore:
 
     def _stop_signal(self) -> int:
         """Return the stop signal that this process or its supervisor has received, or 0."""
-        return self._signals.received or self.options.heartbeat.stop
+        return self._signals.received or self.options.heartbeat.stopping.requested
 
     def amend(self, values: dict[str, Any]) -> None:
         """Add values to the row of the step that has ended."""
@@ -326,8 +326,8 @@ class RunCore:
             self._attempt.record_end(ending_of(stop.exception()), self.step, self.best.best)
         console.say(f"Saved. Running {console.count(steps, 'extra step')}, for the resume to repeat and compare.")
         self._overlap = Overlap(stop, self.position)
-        self.options.heartbeat.stop_signal = stop.signal
-        self.options.heartbeat.overlapping = True
+        self.options.heartbeat.stopping.obeyed = stop.signal
+        self.options.heartbeat.stopping.overlapping = True
         self._overlap_cleanup.enter_context(self._overlap.interruptible())
         return None
 
@@ -371,7 +371,7 @@ class RunCore:
             late_values = self._overlap.late_values
             self._overlap_cleanup.close()
             self._overlap = None
-            self.options.heartbeat.overlapping = False
+            self.options.heartbeat.stopping.overlapping = False
             self.amend(late_values)
         self._commit()
         self._saving.write_late_scores(self.step)

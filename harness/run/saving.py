@@ -82,7 +82,7 @@ class Saving:
         """
         due = wanted = overdue = 0
         if self._attempt:
-            if self._options.heartbeat.superseded:
+            if self._options.heartbeat.stopping.superseded:
                 self.guarded(_give_way)
             postponed = self._postponed_at is not None
             due = self.guarded(self.checkpointer.is_due, step) or postponed or step == self._attempt.half_way
@@ -104,7 +104,7 @@ class Saving:
     def save(self, step: int, wait: bool = False) -> None:
         """Start to write a checkpoint of the step that has ended, unless it has one."""
         attempt = self._attempt
-        with self._options.heartbeat.patient():
+        with self._options.heartbeat.extend_deadline():
             self.flush()
             if self._ranks.on_rank0(lambda: self.checkpointer.committed != step):
                 snapshot = self._capture(step)

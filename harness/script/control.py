@@ -62,7 +62,7 @@ def directions_for(folder: RunFolder, settings: Mapping[str, Any], ranks: int) -
     number = next(_run_numbers)
     directions = Directions(folder, place={"path": str(folder.path), "number": number})
     shared = Control.of_environment()
-    scratch = shared.orders() if shared else None
+    scratch = shared.scratch_run() if shared else None
     if scratch:
         if ranks > 1:
             raise InputError("Only a script that trains in one process can be run again to be compared.")
@@ -130,11 +130,11 @@ class Control:
                 file.truncate(mmap.PAGESIZE)
             return Heartbeat.from_buffer(mmap.mmap(file.fileno(), mmap.PAGESIZE))
 
-    def give(self, scratch: ScratchRun) -> None:
+    def send_scratch_run(self, scratch: ScratchRun) -> None:
         """Tell the script, before it starts, that it is being rerun."""
         files.write_whole(self.path / "orders.json", json.dumps(vars(scratch)).encode())
 
-    def orders(self) -> ScratchRun | None:
+    def scratch_run(self) -> ScratchRun | None:
         """Return what `give` wrote, or None if the script is training for real."""
         path = self.path / "orders.json"
         return ScratchRun(**json.loads(path.read_bytes())) if path.exists() else None

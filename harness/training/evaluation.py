@@ -112,7 +112,7 @@ class Evaluator:
         collected: dict[str, list[Any]] = defaultdict(list)
         ranks.broadcast(model.buffers())
         watching = self.objects.watching(model.model) if self.objects else contextlib.nullcontext()
-        with self.heartbeat.patient(), dry_run.traceless(model), watching:
+        with self.heartbeat.extend_deadline(), dry_run.traceless(model), watching:
             for number, batch in enumerate(itertools.islice(split.whole(self.micro_batching), most)):
                 seeder(ranks.rank).reseed(number)
                 for part, (inputs, weight, _) in enumerate(batch, self.micro_batching.first_number):

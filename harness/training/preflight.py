@@ -30,12 +30,12 @@ from harness.training.schedules import Plan
 def device_for(config: Config, ranks: Ranks, heartbeat: Heartbeat) -> torch.device:
     """Select the attempt's device, and check that the settings for IPEX and the fallback device can work."""
     try:  # after a crash, device=auto must not settle for the CPU because the GPU has gone
-        device = devices.resolve(heartbeat.device.decode() or config.device, ranks.local_rank)
+        device = devices.resolve(heartbeat.handover.device.decode() or config.device, ranks.local_rank)
     except InputError:
-        if heartbeat.device:
-            raise faults.DeviceGone(f"{heartbeat.device.decode()} is no longer there") from None
+        if heartbeat.handover.device:
+            raise faults.DeviceGone(f"{heartbeat.handover.device.decode()} is no longer there") from None
         raise
-    heartbeat.device = str(device).encode()
+    heartbeat.handover.device = str(device).encode()
     devices.select(device)
     if config.ipex and (reason := ipex.why_unusable(device)):
         raise InputError(f"ipex=true cannot work: {reason}\nTo go on without it, add ipex=false.")

@@ -114,7 +114,7 @@ class TrainStep:
         # The first batch of each shape is slow without being a hang, since kernels are chosen or compiled for it.
         self._seen_shapes.add(shape)
         try:
-            with self._heartbeat.patient(FOREVER if self._options.compiled else SLOW):
+            with self._heartbeat.extend_deadline(FOREVER if self._options.compiled else SLOW):
                 return self._update(batch)
         except RuntimeError as problem:
             if "does not have a deterministic implementation" not in str(problem):

@@ -54,9 +54,9 @@ def train(
     epoch_batches = after_step.batches if isinstance(after_step, WithShortEpochs) else None
     try:
         with RunCore(options) as run:
-            with heartbeat.patient():
+            with heartbeat.extend_deadline():
                 trainer = Trainer(settled, run, device, epoch_batches)
-            heartbeat.note_libraries()
+            heartbeat.handover.note_libraries()
             trainer.fit(after_step)
     except NonFinite as error:
         error.text += f" {_after_nan(error, folder)}"
@@ -91,7 +91,7 @@ class Trainer:
         console.say(f"Run {run.options.folder} on {device}, from step {parent.step if parent else run.step}")
 
         parts = build.parts(config, device, self.ranks, heartbeat, run.notes.data_version)
-        with heartbeat.patient(FOREVER):  # nothing tells a download from a hang
+        with heartbeat.extend_deadline(FOREVER):  # nothing tells a download from a hang
             self.data = parts.data
             self.task = parts.task
             self.task_module = parts.task_module
@@ -128,7 +128,7 @@ class Trainer:
 
         self._time_limit = None
         if seconds := seconds_in(config.trainer.max_time or 0):
-            began = heartbeat.began or clock.command_began()
+            began = heartbeat.handover.began or clock.command_began()
             self._time_limit = TimeLimit(began + seconds, self.ranks)
 
     def fit(self, after_step: AfterStep | None = None) -> None:

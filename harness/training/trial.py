@@ -25,9 +25,9 @@ def take_steps(config: Config, heartbeat: Heartbeat) -> None:
     device = preflight.device_for(config, ranks, heartbeat)
     config = preflight.with_precision(config, device)
     threads = preflight.threads(config, device, {}, ranks)
-    with heartbeat.patient(), devices.numerics(config.trainer.deterministic, threads):
+    with heartbeat.extend_deadline(), devices.numerics(config.trainer.deterministic, threads):
         parts = build.parts(config, device, ranks, heartbeat)
-        with heartbeat.patient(FOREVER):  # nothing tells a download from a hang
+        with heartbeat.extend_deadline(FOREVER):  # nothing tells a download from a hang
             epochs = samplers.training(config.data, parts.data, config.seed, parts.micro_batching)
             plan = Plan.of(config.trainer.epochs, config.trainer.max_steps, epochs.batching, Position())
             training = parts.for_training(plan, build.Restorer(), next_step=lambda: 1)

@@ -16,8 +16,8 @@ PendingStop = Callable[[], int]  # returns the number of the stop signal that ha
 def ending_before_overlap(heartbeat: Heartbeat, cause: str) -> Ending:
     """Return the clean stop of an attempt that had saved, and then died or hung in its unsaved extra step."""
     console.warn(f"The run is saved. The extra step after its stop failed ({cause}), so a resume will not repeat it.")
-    if heartbeat.stop_signal:
-        return stopped_by(heartbeat.stop_signal)
+    if heartbeat.stopping.obeyed:
+        return stopped_by(heartbeat.stopping.obeyed)
     return Ending("stopped", "trainer.stop_at", 0)
 
 
@@ -27,7 +27,7 @@ class Child(abc.ABC):
     def __init__(self, heartbeat: Heartbeat) -> None:
         self._heartbeat = heartbeat
         heartbeat.begun = False
-        heartbeat.overlapping = False
+        heartbeat.stopping.overlapping = False
 
     def wait(self, hang_seconds: float | None, pending_stop: PendingStop) -> Ending:
         """Watch the attempt until it ends, or makes no progress for `hang_seconds`. Its process is gone afterwards."""
@@ -35,7 +35,7 @@ class Child(abc.ABC):
             ending = self._watch(hang_seconds, pending_stop)
         finally:
             self._close()
-        if ending.state == "crashed" and self._heartbeat.overlapping:
+        if ending.state == "crashed" and self._heartbeat.stopping.overlapping:
             return ending_before_overlap(self._heartbeat, ending.cause)
         return ending
 
@@ -43,9 +43,9 @@ class Child(abc.ABC):
         heartbeat = self._heartbeat
         watchdog = Watchdog(heartbeat, hang_seconds)
         while self._is_still_running():
-            heartbeat.stop = pending_stop()
-            if heartbeat.stop:
-                self._stop_unless_saving(heartbeat.stop)
+            heartbeat.stopping.requested = pending_stop()
+            if heartbeat.stopping.requested:
+                self._stop_unless_saving(heartbeat.stopping.requested)
             if not self._owes_progress():
                 watchdog = Watchdog(heartbeat, hang_seconds)
             if watchdog.too_long():

@@ -32,7 +32,7 @@ class CommandChild(Child):
     ) -> None:
         """Start the command. `output` takes what it prints. `while_no_run` is called until it opens a run."""
         super().__init__(heartbeat)
-        heartbeat.stop = 0
+        heartbeat.stopping.requested = 0
         heartbeat.patience = 0
         control.report(None)
         self._control = control

@@ -31,11 +31,11 @@ class ScriptAttempts(Attempts):
         argv: Sequence[str],
         max_restarts: int = 5,
         hang_seconds: float | None = 600,
-        orders: ScratchRun | None = None,
+        scratch_run: ScratchRun | None = None,
         cwd: str | None = None,
         code: Path | None = None,
     ) -> None:
-        """`argv` is what follows `python`. `orders` make it a scratch run, whose output is shown only if it fails.
+        """`argv` is what follows `python`. The output of a `scratch_run` is shown only if it fails.
 
         `code` is the index of a run's recorded code, which is then run in place of the files on disk.
         """
@@ -44,12 +44,12 @@ class ScriptAttempts(Attempts):
         self._argv = argv
         self._max_restarts = max_restarts
         self._hang_seconds = hang_seconds
-        self._scratch_run = orders
+        self._scratch_run = scratch_run
         self._cwd = cwd
         self._code = code
         self._count = 0  # of the attempts so far
         self._warn_of_no_run_at: float | None = None
-        if not orders:
+        if not scratch_run:
             self._warn_of_no_run_at = time.monotonic() + min(NO_RUN_WARNING_SECONDS, hang_seconds or float("inf"))
 
     def open(self, stack: contextlib.ExitStack) -> None:
@@ -57,7 +57,7 @@ class ScriptAttempts(Attempts):
         self._control = Control(Path(shared))
         self.heartbeat = self._control.heartbeat()
         if self._scratch_run:
-            self._control.give(self._scratch_run)
+            self._control.send_scratch_run(self._scratch_run)
 
     def make(self, pending_stop: PendingStop) -> Ending:
         with tempfile.TemporaryFile() as output:

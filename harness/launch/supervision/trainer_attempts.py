@@ -142,7 +142,7 @@ class TrainerAttempts(Attempts):
         """Restart on the same device, unless it has been lost too often or the restarts are spent."""
         max_restarts = self._config.recovery.max_restarts
         # A lost device often takes the process with it, before any exception. So any crash on one counts.
-        if ending.fault is not None or self.heartbeat.device not in (b"", b"cpu"):
+        if ending.fault is not None or self.heartbeat.handover.device not in (b"", b"cpu"):
             self._device_losses += 1
         spent = restarts_are_spent(fruitless, max_restarts)
         if self._device_losses >= (1 if spent else DEVICE_LOSSES_BEFORE_FALLBACK) and self._fall_back():
@@ -161,7 +161,7 @@ class TrainerAttempts(Attempts):
     def _report_out_of_memory(self, pending_stop: PendingStop) -> None:
         """Name the remedies. If memory ran out in the first steps, a short trial can find a command that fits."""
         heartbeat = self.heartbeat
-        device = heartbeat.device.decode()
+        device = heartbeat.handover.device.decode()
         attempts = self.folder.history()
         if heartbeat.begun and attempts and heartbeat.step >= attempts[-1].start_step + trial.STEPS:
             remedy = remedies.FOR_FAULT["out of memory"]
@@ -187,11 +187,11 @@ class TrainerAttempts(Attempts):
     def _fall_back(self) -> bool:
         """Move the run to `recovery.fallback_device` if that is another device, and return whether it moved."""
         fallback = self._config.recovery.fallback_device
-        current = self.heartbeat.device.decode()
+        current = self.heartbeat.handover.device.decode()
         if not fallback or fallback in (self._config.device, current):
             return False
         console.warn(f"Going on with device={fallback}, in place of {current}.")
-        self.heartbeat.device = b""
+        self.heartbeat.handover.device = b""
         self._config = dataclasses.replace(self._config, device=fallback)
         self._forget_crashes()
         return True

@@ -18,8 +18,8 @@ def load(config: Config, heartbeat: Heartbeat) -> None:
         return
     with contextlib.suppress(Exception):
         datasets.keep_images(config)
-    for name in heartbeat.libraries.decode().split():
+    for name in heartbeat.handover.libraries.decode().split():
         # The others may ask for CUDA as they are imported, after which no forked child could use it.
-        if heartbeat.device == b"cpu" or name == "torchvision":
+        if heartbeat.handover.device == b"cpu" or name == "torchvision":
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
