@@ -19,7 +19,6 @@ _SLOW_TO_IMPORT = re.compile(
 class StopChannel(ctypes.Structure):
     """A StopChannel tells an attempt to stop, and tells its supervisor how far the stop has come."""
 
-    __slots__ = ()
     _fields_ = (
         ("requested", ctypes.c_int),  # the signal that the supervisor has received
         ("superseded", ctypes.c_bool),  # another machine has claimed the mirror
@@ -35,7 +34,6 @@ class StopChannel(ctypes.Structure):
 class Handover(ctypes.Structure):
     """A Handover holds what each attempt under one supervisor inherits from the command and from earlier attempts."""
 
-    __slots__ = ()
     _fields_ = (
         ("began", ctypes.c_double),  # when the command began, or 0 if no supervisor has said
         ("device", ctypes.c_char * 64),  # the device that an earlier attempt had
@@ -53,7 +51,6 @@ class Handover(ctypes.Structure):
 class Heartbeat(ctypes.Structure):
     """A Heartbeat shows that an attempt is alive. It lies in shared memory when there is a supervisor."""
 
-    __slots__ = ()
     _fields_ = (
         ("beats", ctypes.c_int64),  # this grows whenever the attempt gets something done
         ("step", ctypes.c_int64),
