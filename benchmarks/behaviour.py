@@ -4,12 +4,14 @@ Each trains a small model with dropout on augmented data, for three epochs of te
 own documentation shows. Needs the `bench` extra, and Linux.
 """
 
+import functools
 import itertools
 import json
 import multiprocessing
 import os
 import shutil
 import signal
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -21,12 +23,14 @@ import lightning
 import torch
 import torch._inductor.config  # once here, instead of in every child
 import torch.nn.functional as F
+import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, Dataset
+from transformers import Trainer
 
-from harness import Run
+from harness import Run, attach
 
 import streams
 
@@ -34,11 +38,15 @@ EPOCHS, BATCH, EVERY = 3, 8, 5
 
 
 class Noisy(Dataset):
+    def __init__(self, augmented=True):
+        self.augmented = augmented
+
     def __len__(self):
         return 10 * BATCH
 
     def __getitem__(self, index):
-        return torch.arange(256).mul(index).sin() + torch.randn(256) / 10, index % 4
+        inputs = torch.arange(256).mul(index).sin()
+        return inputs + torch.randn(256) / 10 if self.augmented else inputs, index % 4
 
 
 def update(model, optimizer, batch, backward=torch.Tensor.backward):
@@ -76,7 +84,7 @@ def with_torch_save(model, optimizer, workers, generator=False):
         torch.save({**state, "epoch": epoch}, f"{epoch}.pt")
 
 
-def with_lightning(model, optimizer, workers):
+def with_lightning(model, optimizer, workers, attached=False):
     class Module(lightning.LightningModule):
         def training_step(self, batch):
             return F.cross_entropy(self.model(batch[0]), batch[1])
@@ -86,11 +94,48 @@ def with_lightning(model, optimizer, workers):
 
     lightning.seed_everything(0, workers=True)
     (module := Module()).model = model
-    callbacks = [ModelCheckpoint(".", every_n_train_steps=EVERY, save_top_k=-1), OnExceptionCheckpoint(".")]
-    trainer = lightning.Trainer(
-        accelerator="cpu", max_epochs=EPOCHS, callbacks=callbacks, deterministic=True, logger=False
+    loader = DataLoader(Noisy(), BATCH, shuffle=True, num_workers=workers)
+    settings = {"accelerator": "cpu", "max_epochs": EPOCHS, "deterministic": True, "logger": False}
+    if attached:
+        trainer = lightning.Trainer(enable_checkpointing=False, **settings)
+        attach(trainer, "run", recipe={"lr": optimizer.defaults["lr"]}, every_steps=EVERY)
+        trainer.fit(module, loader)
+    else:
+        callbacks = [ModelCheckpoint(".", every_n_train_steps=EVERY, save_top_k=-1), OnExceptionCheckpoint(".")]
+        lightning.Trainer(callbacks=callbacks, **settings).fit(module, loader, ckpt_path=newest("*.ckpt"))
+
+
+def with_transformers(model, optimizer, workers, attached=False, augmented=True):
+    """Without `attach`, it has enable_jit_checkpoint, which is its own way to save on SIGTERM."""
+
+    class Classifier(nn.Module):
+        _keys_to_ignore_on_save = None
+
+        def forward(self, inputs, labels):
+            return {"loss": F.cross_entropy(self.model(inputs), labels)}
+
+    def collate(samples):
+        return dict(zip(("inputs", "labels"), torch.utils.data.default_collate(samples), strict=True))
+
+    classifier = Classifier()
+    classifier.model = model
+    own_saves = {"save_steps": EVERY, "enable_jit_checkpoint": True}
+    args = transformers.TrainingArguments(
+        "output",
+        use_cpu=True,
+        num_train_epochs=EPOCHS,
+        per_device_train_batch_size=BATCH,
+        learning_rate=optimizer.defaults["lr"],
+        lr_scheduler_type="constant",
+        dataloader_num_workers=workers,
+        **({"save_strategy": "no"} if attached else own_saves),
     )
-    trainer.fit(module, DataLoader(Noisy(), BATCH, shuffle=True, num_workers=workers), ckpt_path=newest("*.ckpt"))
+    trainer = Trainer(classifier, args, collate, Noisy(augmented), optimizers=(optimizer, None))
+    if attached:
+        attach(trainer, "run", every_steps=EVERY)
+        trainer.train()
+    else:
+        trainer.train(resume_from_checkpoint=bool(newest("output/checkpoint-*")))
 
 
 def with_accelerate(model, optimizer, workers):
@@ -123,6 +168,10 @@ def with_ignite(model, optimizer, workers):
 PEERS = {
     "harness": with_harness,
     "Lightning": with_lightning,
+    "Lightning with attach": functools.partial(with_lightning, attached=True),
+    "transformers": with_transformers,
+    "transformers, with no augmentation": functools.partial(with_transformers, augmented=False),
+    "transformers with attach": functools.partial(with_transformers, attached=True),
     "Accelerate": with_accelerate,
     "Ignite": with_ignite,
     "torch.save": with_torch_save,
@@ -146,12 +195,14 @@ def attempt(peer, folder, workers=0, rate=0.05, signal_at=(0, 0)):
             if len(rates) == signal_at[0]:
                 time.sleep(0.2)  # so that a save in the background is over
                 (os.killpg if signal_at[1] == signal.SIGKILL else os.kill)(os.getpid(), signal_at[1])
+                time.sleep(3.2)  # transformers acts on a SIGTERM only after three seconds
 
         register_optimizer_step_pre_hook(hook)
         PEERS[peer](model, torch.optim.SGD(model.parameters(), rate, momentum=0.9), workers)
         Path("result").write_text(json.dumps([[one.tolist() for one in model.parameters()], rates]))
 
     folder.mkdir(exist_ok=True)
+    (folder / "result").unlink(missing_ok=True)  # transformers returns from a SIGTERM as if it had finished
     (process := multiprocessing.get_context("fork").Process(target=child)).start()
     process.join()
     return json.loads(result.read_text()) if (result := folder / "result").exists() else None
@@ -193,13 +244,15 @@ def cases(peer, root):
 
 
 def main():
-    for index, peer in enumerate(PEERS):
+    """Print the table for the peers that are named as arguments, or else for all, followed by that for streams."""
+    for index, peer in enumerate(sys.argv[1:] or PEERS):
         with tempfile.TemporaryDirectory() as temporary:
             found = dict(cases(peer, Path(temporary)))
         if not index:
             print("| | " + " | ".join(found) + " |\n|" + " --- |" * (len(found) + 1))
         print(f"| {peer} | " + " | ".join(found.values()) + " |", flush=True)
-    streams.table()
+    if not sys.argv[1:]:
+        streams.table()
 
 
 if __name__ == "__main__":
