@@ -110,7 +110,7 @@ class Checkpointer:
 
         self._costs: dict[int, float] = {}  # by step
         if rules.keep_best:
-            self._rank_existing()
+            self._score_existing()
 
         self._saved_at = self._began = clock()
         self._crashes = crashes or policy.Crashes()
@@ -121,21 +121,24 @@ class Checkpointer:
         self._retry_at = math.inf
         self._retry_seconds = FIRST_RETRY_SECONDS
 
-    def _rank_existing(self) -> None:
+    def _score_existing(self) -> None:
         for step, saved in store.readable(self._folder).items():
-            self.rank(step, saved.notes.scores)
+            self.record_score(step, saved.notes.scores)
             best = saved.notes.best
             if best:  # its evaluation may have come after its checkpoint
-                self.rank(best["step"], {best["monitor"]: best["value"]})
+                self.record_score(best["step"], {best["monitor"]: best["value"]})
 
-    def rank(self, step: int, evaluation: Mapping[str, float]) -> None:
+    def record_score(self, step: int, evaluation: Mapping[str, float]) -> None:
         """Remember how good a step's evaluation was, so that pruning keeps the best checkpoints."""
         cost = self._cost(evaluation)
         if cost is not None:
             self._costs[step] = cost
 
     def is_due(self, step: int) -> bool:
-        """Return whether a routine save, or the retry of a failed one, is due at this step."""
+        """Return whether a routine save, or the retry of a failed one, is due at this step.
+
+        A save that has finished meanwhile is collected first, which raises if it has failed for good.
+        """
         if self._pending and self._pending.result.done():
             self.wait()
         now = self._clock()
@@ -151,7 +154,7 @@ class Checkpointer:
     def save(self, snapshot: Snapshot, before_commit: Callable[[], object]) -> None:
         """Copy the snapshot's tensors, and start to write them. The previous save must have been waited for."""
         content, tensors, began = snapshot
-        self.rank(content.step, content.notes.scores)
+        self.record_score(content.step, content.notes.scores)
         # One more than is kept, in case this save fails.
         self._costs = {step: self._costs[step] for step in policy.best(self._costs, self._rules.keep_best + 1)}
         costs = dict(self._costs)  # a copy, since pruning runs in the writer's thread

@@ -33,7 +33,7 @@ class Notes:
 
     # A script's.
     left_early: int | None = None  # it left its loop when it had asked for this many epochs
-    own_batches: bool = False  # it calls end_step itself
+    own_batches: bool = False  # it does not loop over run.epochs, and calls end_step itself
     epoch_begun: bool = False  # the code above this epoch's batches has run, although no batch has
     changed_after_loop: bool = False  # the code after its loop wrote to the model before this step was saved
     loaders: dict[str, Any] = field(default_factory=dict)  # the position of each named loader

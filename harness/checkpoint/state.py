@@ -24,12 +24,12 @@ _FIRST_KEYS: "weakref.WeakKeyDictionary[nn.Module, set[str]]" = weakref.WeakKeyD
 
 
 class Captured(NamedTuple):
-    """Captured is the state of all tracked objects at one moment, in the form that a manifest holds."""
+    """Captured holds the tracked objects' state as JSON and tensors. Copy the tensors before training goes on."""
 
     kinds: dict[str, str]
     state: dict[str, Any]  # as JSON
     tensors: dict[str, torch.Tensor]  # which are still the live ones
-    on_host: list[str]
+    on_host: list[str]  # the paths of those that a restore leaves on the CPU
 
 
 class State:
@@ -60,7 +60,7 @@ class State:
                 _FIRST_KEYS[live] = set(self._tracked.value(name))
         return names
 
-    def untracked(self) -> list[str]:
+    def not_yet_tracked(self) -> list[str]:
         """Return the names that the resumed checkpoint holds, and that are not tracked yet."""
         kinds = self._resumed.kinds if self._resumed else {}
         return [name for name in kinds if name not in self.kinds and kinds[name] not in ("scaler", UNSAVED)]
@@ -188,7 +188,7 @@ class State:
 
     def verify(self) -> list[str]:
         """Return the paths at which the objects differ from the resumed checkpoint. Refuse what cannot be saved."""
-        missing = self.untracked()
+        missing = self.not_yet_tracked()
         if missing:
             raise InputError(f"The checkpoint holds {console.some(missing)} too. Track the same as before.")
         if self._resumed:

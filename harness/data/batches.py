@@ -52,8 +52,8 @@ class Cursor:
     extend_deadline: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     name_samples: Callable[[], str] | None = None
 
-    def put_back(self) -> None:
-        """Forget the batches of the step in progress."""
+    def clear_step(self) -> None:
+        """Forget the batches of the step in progress, once they are counted or if they were never trained on."""
         self.used = 0
         self.samples = 0
         self.ends_epoch = False

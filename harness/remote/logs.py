@@ -115,7 +115,7 @@ class Standing:
         return mirrored + b"".join(newer)
 
     def _salvaged_history(self, versions: Versions) -> bytes:
-        """Return the folder's history, followed by what can be read of the later attempts in the mirror's."""
+        """Return the folder's history, followed by the readable lines of later attempts from the mirror's history."""
         last = max(self.local_starts, default=0)
         lines = versions.local.split(b"\n")[:-1]
         for line in versions.mirrored.split(b"\n")[:-1]:

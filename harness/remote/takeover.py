@@ -42,7 +42,11 @@ class Takeover:
         self._report = report
 
     def prepare(self) -> None:
-        """Bring the folder up to the mirror, and refuse a store or a run that does not go with it."""
+        """Update the folder from the mirror, and report the run's last attempt and step.
+
+        Another run's mirror is refused, and so is a store that cannot create an object only if it is absent. An
+        unreachable mirror is an error, unless the folder holds the run and has sent it there before.
+        """
         try:
             if self._read_run():
                 catch_up.catch_up(self._mirror, self._folder)

@@ -56,6 +56,7 @@ class Attempt:
         self.number = max([attempt.number for attempt in earlier] + [resumed.attempt if resumed else 0]) + 1
         self._run_id = notes.run or next((attempt.run for attempt in earlier if attempt.run), uuid.uuid4().hex)
         self._digest_since = notes.curve["since"] if notes.curve else start.step
+        # This is a step to save at, half way to the last crash, so that repeated crashes still advance the run.
         self.half_way = takeover.half_way_step(earlier, start.step)
         self.crashes = takeover.recent_crashes(earlier)
         if resumed:
@@ -184,7 +185,10 @@ class Attempt:
         notes.loss = self.log.last.get(keys.LOSS)
 
     def before_commit(self) -> Callable[[], None]:
-        """Return what the writer's thread calls last: it makes the rows durable, and checks that the folder is ours."""
+        """Return the callback that the writer's thread runs just before it commits a checkpoint.
+
+        It checks that the folder is still ours, and makes the rows durable.
+        """
         make_rows_durable = self.log.durability()
 
         def check() -> None:

@@ -9,7 +9,10 @@
                 raise stop.exception()
                                         # leaving the block saves the last step
 
-The core never calls its host. What the host has to act on is a return value.
+The *host* is the loop that drives the core. The core never calls it: what the host has to act on is a return value.
+
+An *attempt* is one process's work on a run, and a *seam* is the place where an attempt resumes. The *curve* is the rows
+of metrics.jsonl. The *overlap* is the extra step after a clean stop, which the resume repeats and compares.
 """
 
 import contextlib
@@ -227,7 +230,7 @@ class RunCore:
             if self._attempt and not self._overlap:
                 self._saving.guarded(self._attempt.end_epoch, cursor.epoch)
             cursor.start_next_epoch()
-        cursor.put_back()
+        cursor.clear_step()
         self.notes.epoch_begun = False
         heartbeat.beats += 1
         stop = None
@@ -253,7 +256,11 @@ class RunCore:
         return self._signals.received or self.options.heartbeat.stopping.requested
 
     def amend(self, values: dict[str, Any]) -> None:
-        """Add values to the row of the step that has ended."""
+        """Add values to the row of the step that has ended.
+
+        Until the run is finished, an evaluation among them also counts for the best score and the kept checkpoints.
+        During the overlap they are only held back.
+        """
         if self._overlap:
             self._overlap.late_values.update(values)
             return
@@ -301,7 +308,10 @@ class RunCore:
         return self._saving.checkpointer.longest
 
     def save(self) -> None:
-        """Start to write a checkpoint of the step that has ended, unless it has one. Call it only between steps."""
+        """Copy the state of the step that has ended, and write it in the background. Call it only between steps.
+
+        This does nothing if the step is saved already, or during the overlap.
+        """
         if not self._overlap:
             self._saving.save(self.step)
 
@@ -310,9 +320,9 @@ class RunCore:
         self._saving.flush()
 
     def stop(self, stop: Stop, with_overlap: bool = True) -> Stop | None:
-        """Save the step that has ended, and stop the run there. Call it only between steps.
+        """Save the step that has ended. Then return the stop, or start the overlap and return None.
 
-        None means that the host is to go on for the overlap, and that a later `end_step` will return the stop.
+        After None the host goes on, and a later `end_step` returns the stop. Call this only between steps.
         """
         if self._overlap:
             return None

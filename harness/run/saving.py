@@ -23,7 +23,11 @@ ACCUMULATION_SECONDS = 10.0  # for so long, a save or a stop waits for the optim
 
 
 class Saving:
-    """Saving decides when to save, and captures the state. Rank 0, which alone has an attempt, decides for all."""
+    """Saving makes the ranks agree on when to save or stop, and captures the state.
+
+    Rank 0, which alone has an attempt, decides for all. Its `Checkpointer` keeps the timing, the retries and the
+    retention, and has a `Writer` write the files.
+    """
 
     def __init__(
         self,
@@ -80,29 +84,33 @@ class Saving:
         A routine save and a stop wait while gradients are half accumulated, since a loop that counts its batches with
         `enumerate` resumes exactly only from after an update. A best step or a milestone is saved in any case.
         """
-        due = wanted = overdue = 0
+        routine_due = 0
+        must_save = 0
+        waited_too_long = 0
         if self._attempt:
             if self._options.heartbeat.stopping.superseded:
                 self.guarded(_give_way)
             postponed = self._postponed_at is not None
-            due = self.guarded(self.checkpointer.is_due, step) or postponed or step == self._attempt.half_way
-            wanted = self.checkpointer.is_wanted(step, self._notes.scores)
-            overdue = self._postponed_at is not None and time.monotonic() - self._postponed_at > ACCUMULATION_SECONDS
-        waits: int = mid_update
+            routine_due = self.guarded(self.checkpointer.is_due, step) or postponed or step == self._attempt.half_way
+            must_save = self.checkpointer.is_wanted(step, self._notes.scores)
+            waited_too_long = (
+                self._postponed_at is not None and time.monotonic() - self._postponed_at > ACCUMULATION_SECONDS
+            )
+        any_mid_update: int = mid_update
         if self._ranks.size > 1:
-            due, wanted, stop_signal, overdue, waits, failed = self._ranks.all_reduce_max(
-                due, wanted, stop_signal, overdue, waits, bool(self._failure)
+            routine_due, must_save, stop_signal, waited_too_long, any_mid_update, failed = self._ranks.all_reduce_max(
+                routine_due, must_save, stop_signal, waited_too_long, any_mid_update, bool(self._failure)
             )
             if failed:
                 self._ranks.on_rank0(self._raise_failure)
-        if (due or stop_signal) and waits and not overdue:
+        if (routine_due or stop_signal) and any_mid_update and not waited_too_long:
             self._postponed_at = self._postponed_at or time.monotonic()
-            return wanted, 0
+            return must_save, 0
         self._postponed_at = None
-        return due or wanted, stop_signal
+        return routine_due or must_save, stop_signal
 
     def save(self, step: int, wait: bool = False) -> None:
-        """Start to write a checkpoint of the step that has ended, unless it has one."""
+        """Wait for the previous save, copy the state, and write it in the background. A saved step is skipped."""
         attempt = self._attempt
         with self._options.heartbeat.extend_deadline():
             self.flush()
@@ -165,7 +173,7 @@ class Saving:
 
     def add_late_scores(self, step: int) -> None:
         """Let retention count an evaluation that was logged after its step had ended."""
-        self.checkpointer.rank(step, self._notes.scores)
+        self.checkpointer.record_score(step, self._notes.scores)
         self._scored_late = step
 
     def write_late_scores(self, step: int) -> None:

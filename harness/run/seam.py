@@ -123,7 +123,11 @@ class SeamCheck:
         return f"mean gap {statistics.fmean(self._gaps):.2g}, the curve's noise {self._noise:.2g}"
 
     def seam(self) -> Seam:
-        """Return the verdict on what has been compared so far."""
+        """Return the verdict on what has been compared so far.
+
+        It is `exact` for equal bits, `close` for losses within the noise under other numerics, `restored` if only the
+        state could be verified, and `broken` for a fault or a difference.
+        """
         repeated = console.count(self._repeated, "repeated step")
         if self._fault:
             return Seam("broken", self._fault, self._repeated)

@@ -39,8 +39,8 @@ class ScriptLoop:
         self._call_site = call_site
         self._ends_script = directions.ends_script
         self._recorder = None if directions.watch is None else StateRecorder(**directions.watch)
-        self.state = LoopState(core.state)
-        self._feed = Feed(core, self.state)
+        self.loop_state = LoopState(core.state)
+        self._feed = Feed(core, self.loop_state)
         self._values: dict[str, Any] = {}  # what the step in progress has logged
         self._wants_save = False
         self._wants_pause = False
@@ -61,12 +61,13 @@ class ScriptLoop:
     # Beginning
 
     def step(self) -> int:
-        """Return the number of finished steps. No file is changed.
+        """Return the number of finished steps.
 
-        In `while run.step < n`, this read is all that comes before a resumed loop's first step, so it seeds that step.
+        In `while run.step < n`, this read is all that comes before a resumed loop's first step. So that first read also
+        verifies the restored state and seeds the step. It changes no file, unless a rerun is to stop at this very step.
         """
         core = self._core
-        is_ready = not core.prepared and core.notes.own_batches and core.state.untracked() == [loop_state.NAME]
+        is_ready = not core.prepared and core.notes.own_batches and core.state.not_yet_tracked() == [loop_state.NAME]
         if is_ready and not self._call_site.only_shows_step():
             self._loop_has_read_step = self._call_site.has_loop_nearby()
             self._prepare()
@@ -81,13 +82,13 @@ class ScriptLoop:
         core = self._core
         if not core.state.objects:
             raise InputError("Nothing is tracked. Call run.track(model=model, optimizer=optimizer) first.")
-        self.state.look_over(self._call_site.variables())
-        core.track(**{loop_state.NAME: self.state})
+        self.loop_state.look_over(self._call_site.variables())
+        core.track(**{loop_state.NAME: self.loop_state})
         core.notes.own_batches = self._epoch_count is None
         core.prepare()
         at_epoch_start = self._epoch_count is not None and not core.cursor.offset
-        core.faults += self.state.untracked.lost(self.state.saved_untracked or {}, at_epoch_start)
-        self._marks = StepMarks(list(self.state.modules().values()))
+        core.faults += self.loop_state.untracked.lost(self.loop_state.saved_untracked or {}, at_epoch_start)
+        self._marks = StepMarks(list(self.loop_state.modules().values()))
 
     def _take_over(self) -> None:
         """Begin the attempt for a loop that is under way already, so without seeding anything."""
@@ -111,7 +112,7 @@ class ScriptLoop:
     def see_update(self, optimizer: Any, *_: object) -> None:
         """Take note of a step of any optimizer in the process."""
         if self._core.prepared and not self._core.finished:
-            self.state.untracked.see_update(optimizer, self._core.step, self._call_site.variables)
+            self.loop_state.untracked.see_update(optimizer, self._core.step, self._call_site.variables)
 
     # Ending a step, in either shape of loop
 
@@ -125,7 +126,7 @@ class ScriptLoop:
             self._logged = True
         else:
             row = logged_values.by_key(values, in_step=True)
-            is_between_steps = core.prepared and core.step > 0 and not (self._values or self.state.stepping)
+            is_between_steps = core.prepared and core.step > 0 and not (self._values or self.loop_state.stepping)
             if is_between_steps and all(map(keys.is_evaluation, row)):
                 if not core.begun:
                     self._take_over()
@@ -161,11 +162,12 @@ class ScriptLoop:
         self._record()
 
     def _record(self, resumed: bool = False) -> None:
+        """Show the state to the drill's recorder, if this run is being drilled."""
         if self._recorder and not self._core.overlapping:
             self._recorder.of_script(self._core, self._call_site, resumed)
 
     def _is_between_steps(self) -> bool:
-        is_idle = not (self._values or self.state.stepping or self._batches_in_step)
+        is_idle = not (self._values or self.loop_state.stepping or self._batches_in_step)
         return self._core.begun and self._epoch_count is None and is_idle and self._call_site.follows_end_step()
 
     def save(self) -> None:
@@ -259,7 +261,7 @@ class ScriptLoop:
         # The last step is saved before the code after the loop can change anything.
         is_last = core.step + 1 == self._last_step
         self._wants_save |= is_last
-        row = {**self.state.end_step(), **self._take_values(), **logged_values.by_key(values, in_step=True)}
+        row = {**self.loop_state.end_step(), **self._take_values(), **logged_values.by_key(values, in_step=True)}
         self._end_step(row, last=is_last and core.overlapping)
         self._marks.mark()
 
@@ -302,7 +304,7 @@ class ScriptLoop:
         self._begin_epoch(request)
         trains = False
         for count, batch in enumerate(self._feed.main(request).rest_of_epoch(), 1):
-            lr = self.state.lr()
+            lr = self.loop_state.lr()
             if lr is not None:
                 self._values[keys.LR] = lr
             self._feed.see_batch(batch)
@@ -311,22 +313,22 @@ class ScriptLoop:
             try:
                 yield batch
             except GeneratorExit:  # a `break`. If the step got as far as an update or a log, it took place
-                self._holds_step = self._logged or bool(self.state.stepping)
+                self._holds_step = self._logged or bool(self.loop_state.stepping)
                 if not self._holds_step:
-                    core.cursor.put_back()
+                    core.cursor.clear_step()
                     self._values.pop(keys.LR, None)
                 raise
             finally:
                 self._in_step = False
-            trains = trains or self._logged or bool(self.state.stepping)
+            trains = trains or self._logged or bool(self.loop_state.stepping)
             if core.cursor.ends_epoch:
                 if count > 1 and not trains and self._feed.is_cached:
                     self._feed.warn_of_kept_batches("The loop collects the batches of run.batches before it trains.")
                 self._holds_step = True
                 core.options.heartbeat.patience = SLOW  # validation follows
             else:
-                self.state.end_step()
-                self._end_step(self._take_values(), mid_update=self.state.accumulating)
+                self.loop_state.end_step()
+                self._end_step(self._take_values(), mid_update=self.loop_state.accumulating)
 
     def _begin_epoch(self, request: Request) -> None:
         core = self._core
@@ -357,7 +359,7 @@ class ScriptLoop:
         core = self._core
         self._values.clear()
         core.state.restore_all(core.state.objects)
-        if core.cursor.offset and self.state.accumulating:
+        if core.cursor.offset and self.loop_state.accumulating:
             console.warn(
                 "The run resumes with gradients half accumulated. That is exact if the loop counts its batches "
                 "by run.step, and not if by enumerate, which starts again at 0."
@@ -381,7 +383,7 @@ class ScriptLoop:
     def _end_held_step(self, last: bool) -> None:
         if self._holds_step:
             self._holds_step = False
-            self.state.end_step()
+            self.loop_state.end_step()
             self._end_step(self._take_values(), last)
         else:
             self._core.amend(self._take_values())
@@ -397,7 +399,7 @@ class ScriptLoop:
             return
         if not core.begun:
             self._take_over()
-        if self._batches_in_step > 1 and self.state.stepping:
+        if self._batches_in_step > 1 and self.loop_state.stepping:
             raise InputError(NO_STEP)
         if self._batches_in_step:  # a batch was drawn and not trained on, so the next one is not that which follows it
             core.cursor.peek = lambda: None

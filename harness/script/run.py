@@ -136,7 +136,7 @@ class Run:
         for name in names:
             if core.state.kinds[name] == "optimizer":
                 advice.compare_constructor(core, name)
-        self._loop.state.watch(names, self._cleanup)
+        self._loop.loop_state.watch(names, self._cleanup)
         core.state.restore_all(names)
 
     def begin(self, total: int | None = None) -> None:

@@ -62,7 +62,10 @@ class TreeSum:
         return whole
 
     def _exchanged(self, own: list[_Subtree]) -> list[_Subtree]:
-        """Send each rank its slice of this rank's subtrees, and return the slices received, with siblings merged."""
+        """Cut each of this rank's partial sums into one slice for each rank, and exchange the slices all-to-all.
+
+        Return this rank's slice of every subtree, with siblings added in the tree's order. All ranks must call this.
+        """
         template = own[0].total
         rank_count = self._ranks.size
         slice_length = len(template) // rank_count

@@ -85,7 +85,7 @@ class VirtualStep(TrainStep):
             if index and before:
                 if index == 1:
                     after = _Buffers(self._owners)
-                before.put_back()
+                before.clear_step()
             self._reseed(objective.name, number)
             values = self._backward(objective, batch[index * per_part : (index + 1) * per_part])
             used = [so_far or parameter.grad is not None for so_far, parameter in zip(used, trained, strict=True)]
@@ -93,7 +93,7 @@ class VirtualStep(TrainStep):
             for parameter in self._parameters:
                 parameter.grad = None
         if after:
-            after.put_back()
+            after.clear_step()
         if not self._options.built_in:  # the built-in models never read their buffers in training
             self._ranks.broadcast(buffer for module in self._modules for buffer in module.buffers())
         self._reseed(objective.name)  # an optimizer may draw too
@@ -125,7 +125,7 @@ class _Buffers:
         live = (buffer for _, table in self._tables for buffer in table.values() if buffer is not None)
         self._copies = [(buffer, buffer.clone()) for buffer in live if 0 not in buffer.stride()]
 
-    def put_back(self) -> None:
+    def clear_step(self) -> None:
         for table, before in self._tables:
             table.clear()
             table.update(before)
