@@ -15,6 +15,7 @@ from harness.runtime.version import __version__
 
 COMMANDS = {
     "train": "start or continue a run, or with -m a sweep",
+    "search": "search for the best settings, and prune the trials that fall behind",
     "run": "supervise a script that uses harness.Run",
     "status": "show one run, or a table of the runs under a folder",
     "check": "verify a run's checkpoints, curve and seams",

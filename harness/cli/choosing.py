@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from harness.cli import heavy_imports
+from harness.runtime import console
 from harness.runtime.errors import InputError
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Add --best and --step to a command that reads one state of a run."""
-    parser.add_argument("--best", action="store_true", help="the best checkpoint, not the newest")
+    parser.add_argument("--best", action="store_true", help="the best checkpoint of a run, a search or a sweep")
     parser.add_argument("--step", type=int, metavar="N", help="the state at step N, recomputed if it is not kept")
     add_allow_writes(parser)
 
@@ -22,6 +23,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def add_allow_writes(parser: argparse.ArgumentParser) -> None:
     """Add --allow-writes to a command that may run a user's script again."""
     parser.add_argument("--allow-writes", action="store_true", help="let a script that is run again change your files")
+
+
+def settle_path(arguments: argparse.Namespace) -> None:
+    """With --best, replace the folder of a search or a sweep in `arguments.path` by its best run."""
+    if not arguments.best:
+        return
+    with heavy_imports():
+        from harness.training.saved import choose
+
+    best = choose.best_run_at(arguments.path)
+    if best != arguments.path and not getattr(arguments, "json", False):
+        console.say(f"The best run in {arguments.path} is {best}.")
+    arguments.path = best
 
 
 @contextlib.contextmanager

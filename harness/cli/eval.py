@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    choosing.settle_path(arguments)
     path = Path(arguments.path).expanduser()
     owner = locate.run_around(arguments.path, Wanted(code=True))
     base = trainer_settings(owner) if owner and not is_own_loop(recipe.settings_of(owner)) else None

@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    choosing.settle_path(arguments)
     output = Path(arguments.output).expanduser()
     if output.suffix.lower() not in (".safetensors", ".pt", ".pth") or output.is_dir():
         raise InputError(f"Cannot export to {output}. Name a file that ends in .safetensors or .pt.")

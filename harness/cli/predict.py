@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run, or one of its checkpoints")
     parser.add_argument("paths", nargs="+", metavar="PATH", help="images, folders of images, or CSV files")
     parser.add_argument("-o", "--output", metavar="FILE.csv", help="instead of standard output")
-    parser.add_argument("--best", action="store_true", help="the best checkpoint, not the newest")
+    parser.add_argument("--best", action="store_true", help="the best checkpoint of a run, a search or a sweep")
     parser.add_argument("--ema", action="store_true", help="the averaged weights")
     parser.add_argument("--device", default="auto")
 

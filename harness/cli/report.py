@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from harness.record.search import halving
+from harness.record.search.plan import SearchFolder
 from harness.remote import locate
 from harness.remote.mirrored import Wanted
 from harness.runtime import console
@@ -10,7 +12,7 @@ from harness.runtime.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("paths", nargs="+", metavar="PATH", help="runs, or folders of runs")
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="runs, folders of runs, or one search")
     parser.add_argument("-o", "--output", metavar="FILE", default="report.html", help=".html or .png")
 
 
@@ -18,10 +20,22 @@ def run(arguments: argparse.Namespace) -> int:
     output = Path(arguments.output).expanduser()
     if output.suffix.lower() not in (".html", ".png") or output.is_dir():
         raise InputError(f"Cannot write a report to {output}. Name a file that ends in .html or .png.")
+    search = SearchFolder(Path(arguments.paths[0]).expanduser())
+    if len(arguments.paths) == 1 and search.is_search():
+        return _report_search(search, output)
     runs = [run for path in arguments.paths for run in locate.runs(path, Wanted(logs=True))]
     folders = list({run.path.resolve(): run for run in runs}.values())
     from harness.evidence import report
 
     report.write(folders, output)
     console.say(f"Wrote {output}, with {console.count(len(folders), 'run')}.")
+    return 0
+
+
+def _report_search(search: SearchFolder, output: Path) -> int:
+    from harness.evidence import search_report
+
+    standings = halving.read(search)
+    search_report.write(standings, str(search), output)
+    console.say(f"Wrote {output}, with a search of {console.count(len(standings.trials), 'trial')}.")
     return 0

@@ -1,4 +1,4 @@
-"""Show where one run stands, or a table of the runs under a folder."""
+"""Show where one run or one search stands, or a table of the runs under a folder."""
 
 import argparse
 from pathlib import Path
@@ -6,9 +6,11 @@ from typing import Any
 
 from harness.cli import printing
 from harness.config.settings import is_own_loop
-from harness.evidence import seed_statistics, tables
+from harness.evidence import search_tables, seed_statistics, tables
 from harness.record import mirror_progress, recipe, status
 from harness.record.folder import RunFolder, runs_under
+from harness.record.search import halving
+from harness.record.search.plan import SearchFolder
 from harness.record.status import Status
 from harness.remote import locate
 from harness.runtime import console, urls
@@ -16,7 +18,7 @@ from harness.runtime.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", nargs="?", help="a run, or a folder of runs (default: runs)")
+    parser.add_argument("path", nargs="?", help="a run, a search, or a folder of runs (default: runs)")
     parser.add_argument("--json", action="store_true", help="an object for a run, a list for a folder")
 
 
@@ -33,13 +35,18 @@ def run(arguments: argparse.Namespace) -> int:
         console.warn(f"{folder.mirror_progress} is damaged, so the mirror is not shown. A resume writes it anew.")
 
     names_one_run = bool(folders) and (folders[0].url == name.rstrip("/") or folders[0].path == path)
+    searches = [] if is_url or names_one_run else _searches_among(path, folders)
     if arguments.json:
-        printing.as_json(statuses[0] if names_one_run else _with_seed_statistics(statuses))
+        printing.as_json(statuses[0] if names_one_run else _with_trials(_with_seed_statistics(statuses), searches))
+    elif SearchFolder(path) in searches:
+        _show_search(SearchFolder(path), statuses)
     elif names_one_run:
         _show_run(folders[0], statuses[0])
     elif statuses:
         printing.table(tables.runs(statuses, [run_status["dir"] for run_status in statuses]))
         printing.over_seeds(statuses)
+        for search in searches:
+            console.say(f"{search} is a search. For its ranking: {console.command('status', search)}")
     else:
         console.say(f"There are no runs under {path}. To start one: {console.command('train')}")
     return 0
@@ -52,6 +59,43 @@ def _with_seed_statistics(statuses: list[Status]) -> list[Status]:
         statistics = {"metric": group.metric, "mean": group.mean, "std": group.std, "count": len(group.runs)}
         seeds.update(dict.fromkeys(group.runs, statistics))
     return [{**run_status, "seeds": seeds.get(run_status["dir"])} for run_status in statuses]
+
+
+def _searches_among(path: Path, folders: list[RunFolder]) -> list[SearchFolder]:
+    """Return the search at `path`, and those that hold any of the runs."""
+    candidates = dict.fromkeys([path, *(folder.path.parent for folder in folders)])
+    return [search for search in map(SearchFolder, candidates) if search.is_search()]
+
+
+def _with_trials(statuses: list[Status], searches: list[SearchFolder]) -> list[Status]:
+    """Give the status of each trial the key `search`: its values, its rank and its state in its search."""
+    trials = {}
+    for search in searches:
+        try:
+            standings = halving.read(search)
+        except InputError as problem:  # the runs' own statuses are still sound
+            console.warn(str(problem))
+            continue
+        for standing in standings.trials:
+            trials[str(standing.run)] = {"search": search_tables.as_json(standing, standings)}
+    return [run_status | trials.get(run_status["dir"], {}) for run_status in statuses]
+
+
+def _show_search(search: SearchFolder, statuses: list[Status]) -> None:
+    """Print a search's trials, best first, the way to continue it, and any other runs in its folder."""
+    standings = halving.read(search)
+    printing.table(search_tables.trials(standings))
+    console.say("\n".join(["", *search_tables.summary(standings)]))
+    for name, cause in standings.plan.failures.items():
+        console.say(f"{name} failed: {cause}")
+    if search.in_use():
+        console.say("The search is running.")
+    elif standings.open_rung or standings.plan.failures:
+        console.say(f"To continue: {standings.plan.command}")
+    trial_folders = {str(standing.run) for standing in standings.trials}
+    if others := [run_status for run_status in statuses if run_status["dir"] not in trial_folders]:
+        print()
+        printing.table(tables.runs(others, [run_status["dir"] for run_status in others]))
 
 
 def _show_run(folder: RunFolder, run_status: Status) -> None:

@@ -153,7 +153,7 @@ def _complete(composer: compose.Composer, request: list[str]) -> int:
         if not program_and_command:
             print(*COMMANDS)
             return 0
-        if line.split()[1] not in ("train", "drill"):
+        if line.split()[1] not in ("train", "search", "drill"):
             return 0  # the shell goes on to file names
         if config_dir := re.search(r"\s(?:-cd|-cp|--config-dir|--config-path)[ =](\S+)\s", line):
             composer = dataclasses.replace(composer, config_dir=config_dir[1])

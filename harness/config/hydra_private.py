@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.hydra import Hydra
@@ -17,7 +18,7 @@ from hydra._internal.utils import create_config_search_path
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.plugins.config_source import ConfigSource
-from hydra.types import RunMode
+from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, open_dict
 
 from harness.config import secret_settings, yaml_files
@@ -39,6 +40,11 @@ def create(config_dir: str | None, base_for: BaseFor) -> Hydra:
     loader.repository = _Repository(search_path)
     loader.base_for = base_for
     return Hydra("harness", loader)
+
+
+def context_of(hydra: Hydra, composed: DictConfig) -> HydraContext:
+    """Return the context that a launcher plugin needs, which Hydra itself gives only to a sweeper."""
+    return HydraContext(hydra.config_loader, Callbacks(composed))
 
 
 class _Repository(ConfigRepository):

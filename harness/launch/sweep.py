@@ -109,7 +109,7 @@ class Job:
         try:
             if number := self.mailbox.stop_signal():
                 raise signals.Stopped(number)
-            record, ending, signals_seen = self._train(composed, record, set(overrides))
+            record, ending, signals_seen = self.train(composed, record, set(overrides))
         except (HarnessError, signals.Stopped) as problem:
             ending = ending_of(problem)
             if isinstance(problem, HarnessError):
@@ -118,7 +118,8 @@ class Job:
         self.mailbox.write(record)
         return record, signals_seen
 
-    def _train(self, composed: DictConfig, record: JobRecord, typed: set[str]) -> tuple[JobRecord, Ending, set[int]]:
+    def train(self, composed: DictConfig, record: JobRecord, typed: set[str]) -> tuple[JobRecord, Ending, set[int]]:
+        """Find or start the job's run, and train it. Return its record, its ending and the stop signals seen."""
         config = validate(resolve(composed))
         config = single.with_forked_settings(config, typed, config.recovery.enabled)
         flat = flatten(dataclasses.asdict(config))
@@ -214,5 +215,6 @@ def _warn_if_search_restarts(composed: DictConfig) -> None:
     if resumes and "storage" in sweeper and not (sweeper.storage and sweeper.study_name):
         console.warn(
             "This search begins again, because its trials are not stored. To have it continue, set "
-            "hydra.sweeper.storage and hydra.sweeper.study_name."
+            "hydra.sweeper.storage and hydra.sweeper.study_name. A search that a kill does not change at all is: "
+            + console.command("search", "--help")
         )

@@ -8,11 +8,27 @@ from harness.checkpoint import manifest, store
 from harness.checkpoint.manifest import Damaged, Manifest
 from harness.checkpoint.reader import CheckpointReader
 from harness.record import checkpoints
-from harness.record.folder import RunFolder, refuse_folder_of_runs
+from harness.record.folder import RunFolder, refuse_folder_of_runs, runs_under
+from harness.record.search import best_run
+from harness.record.search.plan import SearchFolder
 from harness.remote import mirrored
 from harness.remote.locate import locate
 from harness.runtime import console, urls
 from harness.runtime.errors import InputError, RunError
+
+
+def best_run_at(given: str) -> str:
+    """Return the best run of the search or the sweep at a path or URL. Return any other name as it is."""
+    if urls.is_url(given):
+        url, step = mirrored.split(given)
+        copies = mirrored.runs_at(url) if step is None else []
+        is_folder_of_runs = bool(copies) and copies[0].url != url.rstrip("/")
+        return str(best_run.among(copies, url)) if is_folder_of_runs else given
+    path = Path(given).expanduser()
+    if SearchFolder(path).is_search():
+        return str(best_run.of_search(SearchFolder(path)))
+    runs = [] if RunFolder(path).is_run() else runs_under(path)
+    return str(best_run.among(runs, path)) if runs else given
 
 
 def checkpoint_at(given: str | Path, best: bool = False) -> CheckpointReader | None:

@@ -45,12 +45,15 @@ def load(path: str | os.PathLike[str], best: bool = False, ema: bool = False, de
     """Return the trained model of a run, or of one of its checkpoints, in eval mode.
 
     `best` takes the run's best checkpoint in place of its newest, and `ema` takes the averaged weights.
+    With `best`, the path may also be the folder of a search or a sweep, whose best run is then taken.
     """
     return trained(path, best, ema, str(device)).model
 
 
 def trained(path: str | os.PathLike[str], best: bool, ema: bool, device: str) -> Trained:
     """Build the model of the run at `path` from that run's config, and load the chosen weights into it."""
+    if best:
+        path = choose.best_run_at(os.fspath(path))
     source = choose.checkpoint_at(os.fspath(path), best)
     target_device = devices.resolve(device)
     folder = None if source is None else locate.run_around(path)
