@@ -20,6 +20,7 @@ class Trace:
     metrics: Path
     states: Mapping[int, Callable[[], LeafDigests]]  # by step
     opaque: tuple[str, ...] = ()  # the tracked objects that have no digest
+    start: int = 0  # the step at which the run began, which for a fork is not 0
 
     @staticmethod
     def of(folder: RunFolder) -> "Trace":
@@ -27,7 +28,8 @@ class Trace:
         manifests = store.readable(folder.checkpoints)
         opaque = {name for manifest in manifests.values() for name, kind in manifest.kinds.items() if kind == "opaque"}
         states = {step: manifest.leaves for step, manifest in manifests.items()}
-        return Trace(folder.metrics, states, tuple(sorted(opaque)))
+        start = max((manifest.origin["step"] for manifest in manifests.values()), default=0)
+        return Trace(folder.metrics, states, tuple(sorted(opaque)), start)
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Comparison:
     compared: tuple[str, ...] = ()  # the logged keys that were compared
     left_out: tuple[str, ...] = ()  # the logged keys that were taken for measurements
     opaque: tuple[str, ...] = ()  # the tracked objects whose state cannot be compared
+    start: int = 0  # the step at which both runs began. An equal state there says nothing of their training
 
     @property
     def step(self) -> int | None:
@@ -52,8 +55,9 @@ class Comparison:
 
     @property
     def identical(self) -> bool:
-        """Return whether a logged result or a whole state was compared, and nothing differs."""
-        return self.step is None and (bool(self.states) or comparison.includes_a_result(self.compared))
+        """Return whether a logged result or a trained state was compared, and nothing differs."""
+        has_trained_state = any(step > self.start for step in self.states)
+        return self.step is None and (has_trained_state or comparison.includes_a_result(self.compared))
 
     @property
     def coverage(self) -> str:
@@ -70,7 +74,7 @@ class Comparison:
             state = f", and the whole state at step {self.states[-1]}" if self.states else ""
             return f"identical in {console.count(self.steps, 'shared step')}{state}"
         if self.step is None:
-            return "no logged result and no state could be compared"
+            return "no logged result and no trained state could be compared"
         findings: list[tuple[int | None, str]] = []
         if self.values:
             findings.append((self.row_step, f"{self.key} is {self.values[0]!r} and {self.values[1]!r}"))
@@ -86,6 +90,7 @@ def compare(first: Trace, second: Trace) -> Comparison:
     """Compare the rows of the steps that both runs logged, and the states at the steps that both saved."""
     in_rows = comparison.compare_rows(rows.shared(first.metrics, second.metrics))
     result = Comparison(in_rows.steps, [], compared=in_rows.compared, left_out=in_rows.left_out, opaque=first.opaque)
+    result = dataclasses.replace(result, start=min(first.start, second.start))
     if difference := in_rows.difference:
         values = (difference.first, difference.second)
         result = dataclasses.replace(result, row_step=difference.step, key=difference.key, values=values)

@@ -23,7 +23,7 @@ from harness.runtime.errors import HarnessError, Superseded
 POLL_SECONDS = 0.2
 LONGEST_PAUSE_SECONDS = 15.0  # between two tries
 FINAL_TRIES = 3
-SILENT_SECONDS = 15.0  # for which the end of a command waits for a store that answers nothing at all
+SILENT_SECONDS = 10.0  # for which the end of a command waits for a store that answers nothing at all
 
 _orders = {order: threading.Event() for order in (uploads.FINISH, uploads.HURRY, uploads.FAILED)}
 _finishing = _orders[uploads.FINISH]

@@ -64,8 +64,9 @@ class Attempt:
         numerics, changed = _numerics(options, device, earlier)
 
         rows.roll_back(folder.metrics, start.step, folder.set_aside, self.number)
-        has_seam = earlier or faults
-        self._seam = takeover.seam_check(folder, earlier, start.step, resumed, numerics, faults) if has_seam else None
+        self._seam = None
+        if earlier or faults:
+            self._seam = takeover.seam_check(folder, earlier, start.step, resumed, numerics, faults, total)
         self._seam_noted = False
         self.step_to_compare = self._seam.step_of_outcome if self._seam else None
         self.log = MetricsLog(

@@ -56,7 +56,7 @@ class RunCore:
         self.begun = False
         self.finished = False
         self.ending: Ending | None = None  # how the attempt ended, once the with-block is left
-        self._total: int | None = None
+        self.total: int | None = None
         self._attempt: Attempt | None = None  # only rank 0 has one
         self._probe: NanProbe | None = None
         self._overlap: Overlap | None = None
@@ -148,7 +148,7 @@ class RunCore:
 
         def start_attempt() -> int | None:
             options.folder.require_ours()
-            self._attempt = Attempt(options, self.device, self.position, self._total, self.resumed, self.faults)
+            self._attempt = Attempt(options, self.device, self.position, self.total, self.resumed, self.faults)
             return self._attempt.step_to_compare
 
         try:
@@ -165,12 +165,12 @@ class RunCore:
         if self.begun:
             self.expect(total)
         else:
-            self._total = total
+            self.total = total
             self.take_over()
             if not self.resumed:
                 self.save()
         stop = None
-        if self.step == self.options.stop_at and self.step != self._total and not self._overlap:
+        if self.step == self.options.stop_at and self.step != self.total and not self._overlap:
             # An attempt that resumes at the very step has the overlap of the one before it.
             stop = self.stop(Stop(), with_overlap=not self.resumed)
         self.seed_next_step()
@@ -195,7 +195,7 @@ class RunCore:
             self._probe.after_step(self.step + 1, values, self.cursor)
         self.step += 1
         self.cursor.offset += self.cursor.used
-        last = last or self.step == self._total
+        last = last or self.step == self.total
         row = {"step": self.step, "epoch": self.cursor.epoch, "attempt": self._saving.attempt_number, **values}
         if self._overlap:
             self._overlap.add(row)

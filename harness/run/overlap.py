@@ -9,7 +9,7 @@ import math
 import signal
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,7 +27,8 @@ from harness.run.stop import Stop
 from harness.runtime import console, files, signals
 
 EVENT = "overlap"
-DEADLINE_SECONDS = 15.0  # whoever sent a stop signal will not wait for ever: torchrun waits 30 s
+# Whoever sent a stop signal will not wait for ever. torchrun waits 30 s, and a frozen mirror takes 10 s of those.
+DEADLINE_SECONDS = 12.0
 # These parts of the state follow how far the data workers have read ahead, or are compared by other means.
 _NOT_DIGESTED = ("_sampler/", "_leftovers/samplers/", "_leftovers/untracked/")
 
@@ -66,7 +67,8 @@ def comparable_leaves(state: State) -> dict[str, str]:
     comparable = {}
     for path, leaf in state.leaves().items():
         kind = state.kinds.get(path.partition("/")[0])
-        is_clock = kind in ("dict", "object") and comparison.is_measurement(path.rpartition("/")[2])
+        is_plain = kind in ("dict", "object") and not leaf[0].isalpha()  # a tensor's leaf begins with its dtype
+        is_clock = is_plain and comparison.is_measurement(path.rpartition("/")[2])
         if not is_clock and not path.startswith(_NOT_DIGESTED):
             comparable[path] = leaf
     return comparable
@@ -86,6 +88,11 @@ class Recorded:
 
     rows: dict[int, Row]
     outcome: Outcome
+
+    def without(self, names: Collection[str]) -> "Recorded":
+        """Return the same overlap, but for the state of these tracked objects."""
+        state = {name: digest for name, digest in self.outcome.state.items() if name not in names}
+        return Recorded(self.rows, Outcome(self.outcome.batches, state))
 
     @property
     def last_step(self) -> int:

@@ -53,6 +53,7 @@ class SeamCheck:
         self._to_repeat = {**rolled_back, **(overlap.rows if overlap else {})}
         # Under other numerics, the overlap's one loss is too little to convict a resume by.
         self._can_convict = bool(rolled_back)
+        self._other_rate: str | None = None  # which an edit of the code may well have asked for
         self._repeated = 0
         self._gaps: list[float] = []
         self.step_of_outcome = overlap.last_step if overlap and exact else None
@@ -105,7 +106,9 @@ class SeamCheck:
         if self._repeated == 1:  # later learning rates may follow from the losses, as on a plateau
             for rate in filter(keys.is_lr, new):
                 if old.get(rate) is not None and not math.isclose(new[rate], old[rate], rel_tol=1e-6):
-                    return f"{rate} is {new[rate]!r} and was {old[rate]!r}"
+                    self._other_rate = f"{rate} is {new[rate]!r} and was {old[rate]!r}"
+            if self._other_rate and self._can_convict:
+                return self._other_rate
         if self._repeated > WINDOW:
             return None
         self._gaps.append(abs(new[key] - old[key]))
@@ -135,6 +138,9 @@ class SeamCheck:
             return Seam("restored", f"state verified, no step repeated, so {NOT_CHECKED}")
         if self._exact:
             return Seam("exact", f"{repeated} identical", self._repeated)
+        if self._other_rate:
+            detail = f"state verified; under other numerics or code, {self._other_rate}, so {NOT_CHECKED}"
+            return Seam("restored", detail, self._repeated)
         if not self._too_far():
             return Seam("close", f"{repeated} close ({self._gap_and_noise()})", self._repeated)
         if self._can_convict:

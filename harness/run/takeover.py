@@ -83,6 +83,7 @@ def seam_check(
     resumed: Manifest | None,
     numerics: Mapping[str, Any],
     faults: Sequence[str],
+    total: int | None,
 ) -> seam.SeamCheck:
     """Gather what the seam is judged by. The curve must have been rolled back to step `start` already."""
     kept_rows = rows.last_rows(folder.metrics, seam.WINDOW)
@@ -90,6 +91,9 @@ def seam_check(
         console.warn(f"{folder.metrics} lacks the row of step {start}, so the curve will have a gap.")
     rolled_back = rows.rolled_back(folder.set_aside, start)
     extra = overlap.recorded_after(folder, resumed) if resumed else None
+    if resumed and extra and total and any(attempt.total_steps not in (None, total) for attempt in attempts[-1:]):
+        # The run has been lengthened, so a schedule may rightly set another rate for the step after the overlap.
+        extra = extra.without([name for name, kind in resumed.kinds.items() if kind in ("optimizer", "scheduler")])
     to_repeat = [*rolled_back.values(), *(extra.rows.values() if extra else ())]
     # An attempt in between passes its numerics on through the checkpoints that it wrote.
     oldest = min((row.get("attempt", 0) for row in to_repeat), default=math.inf)

@@ -29,6 +29,9 @@ _VOCABULARY_NAME = re.compile(
     re.IGNORECASE,
 )
 _VOCABULARY_ENTRY = re.compile(r"-?\d{1,6}|<.*>|\[.*\]|\W+|.", re.DOTALL)
+# A setting such as `pool_token: cls` is a model's, unless it is named after a service.
+_QUALIFIED_TOKEN = re.compile(r"[a-z0-9][-_]token$")
+_SHORT_WORD = re.compile(r"[A-Za-z]{1,8}")
 _NO_VALUE = ("", "true", "false", "null", "none", "???")
 
 _URL_USER = re.compile(r"(?:(?<=http://)|(?<=https://))[^\s/]+(?=@)|(?<=://)[^\s/:]*:[^\s/]*(?=@)")
@@ -62,7 +65,10 @@ def is_secret(name: str, value: Any) -> bool:
     text = str(value).strip("'\"")
     if text.lower() in _NO_VALUE or os.path.isfile(text):
         return False
-    return bool(name.startswith(PREFIX) or _CREDENTIAL_NAME.search(name) or not _VOCABULARY_ENTRY.fullmatch(text))
+    if name.startswith(PREFIX) or _CREDENTIAL_NAME.search(name):
+        return True
+    is_models_word = _QUALIFIED_TOKEN.search(name) and _SHORT_WORD.fullmatch(text)
+    return not (is_models_word or _VOCABULARY_ENTRY.fullmatch(text))
 
 
 def variable_for(key: str) -> str:

@@ -51,7 +51,7 @@ def compare_constructor(core: RunCore, name: str) -> None:
     if changes and not has_trained:
         console.warn(
             f"{name} is made with other settings than when the run began: {'; '.join(map(str, changes))}. "
-            "The checkpoint's are used. To change them, set them after run.track, or start a new run."
+            "The checkpoint's are used. To change them, set them inside the loop, or start a new run."
         )
 
 

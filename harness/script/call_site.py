@@ -70,9 +70,12 @@ class CallSite:
 
     def only_shows_step(self) -> bool:
         """Return whether `run.step` is being read, above the loop, just to be printed or tested."""
-        _, statements = next(self._frames())
+        frame, statements = next(self._frames())
         if not statements or not self.is_outside_loops():
             return False
+        below = [node for node in ast.walk(statements[0]) if getattr(node, "lineno", 0) > frame.f_lineno]
+        if any(isinstance(node, _LOOPS) for node in below) and not _uses_run_to_start(below):
+            return False  # the loop goes by a counter of its own, so this read is the last before its first step
         return _is_printing(statements[-1]) or isinstance(statements[-1], ast.If | ast.Assert)
 
     def has_loop_nearby(self) -> bool:
@@ -188,6 +191,16 @@ def _is_printing(statement: ast.stmt) -> bool:
         return False
     function = statement.value.func
     return getattr(function, "id", getattr(function, "attr", "")) in _PRINTERS
+
+
+def _uses_run_to_start(nodes: list[ast.AST]) -> bool:
+    """Return whether any of these nodes reads `run.step`, or uses another member that would seed the first step."""
+    called = [node.func for node in nodes if isinstance(node, ast.Call)]
+    attributes = (node for node in nodes if isinstance(node, ast.Attribute))
+    return any(
+        node.attr in ("begin", "batches", "epochs") or (node.attr == "step" and node not in called)
+        for node in attributes
+    )
 
 
 def _is_end_step(statement: ast.stmt) -> bool:

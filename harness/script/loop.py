@@ -28,7 +28,6 @@ from harness.script.step_marks import StepMarks
 
 MOST_BATCHES_IN_A_STEP = 4096
 NO_STEP = "Batches were drawn, and no step was ended. Loop over run.epochs, or call run.end_step after each update."
-_REQUESTED_PAUSE = Stop(cause="run.pause")
 
 
 class ScriptLoop:
@@ -43,7 +42,7 @@ class ScriptLoop:
         self._feed = Feed(core, self.loop_state)
         self._values: dict[str, Any] = {}  # what the step in progress has logged
         self._wants_save = False
-        self._wants_pause = False
+        self._wanted_pause: Stop | None = None
 
         # These are for a loop over run.epochs.
         self._epoch_count: int | None = None
@@ -153,11 +152,11 @@ class ScriptLoop:
     def _after_boundary(self, stop: Stop | None, last: bool) -> None:
         """Do what had to wait for a moment at which the state is whole."""
         obey(stop)
-        wants_pause = self._wants_pause
+        pause = self._wanted_pause
         self._wants_save = False
-        self._wants_pause = False
-        if wants_pause and not last:
-            obey(self._core.stop(_REQUESTED_PAUSE))
+        self._wanted_pause = None
+        if pause and not last:
+            obey(self._core.stop(pause))
             self._core.seed_next_step()
         self._record()
 
@@ -168,7 +167,9 @@ class ScriptLoop:
 
     def _is_between_steps(self) -> bool:
         is_idle = not (self._values or self.loop_state.stepping or self._batches_in_step)
-        return self._core.begun and self._epoch_count is None and is_idle and self._call_site.follows_end_step()
+        if not (self._core.begun and self._epoch_count is None and is_idle):
+            return False
+        return self._call_site.follows_end_step() or self._call_site.is_outside_loops()
 
     def save(self) -> None:
         """Save now if the loop is between two steps, and else as soon as it is."""
@@ -177,13 +178,15 @@ class ScriptLoop:
         else:
             self._wants_save = True
 
-    def pause(self) -> None:
+    def pause(self, stop: Stop) -> None:
         """Save and leave the loop, now if it is between two steps, and else as soon as it is."""
         if self._core.finished or self._core.overlapping:
             return
         if self._is_between_steps():
-            self._core.pause(_REQUESTED_PAUSE.cause)
-        self._wants_pause = True
+            obey(self._core.stop(stop, with_overlap=False))
+        self._wanted_pause = stop
+        if self._core.begun and self._epoch_count is not None and self._call_site.is_outside_loops():
+            self.leave()  # the loop has been left by `break`, so no further boundary will come
 
     # Batches
 
@@ -393,7 +396,7 @@ class ScriptLoop:
     # The end
 
     def leave(self) -> None:
-        """Finish a run whose with-block is being left without an error."""
+        """Finish a run whose with-block is being left without an error, or pause it if that has been asked for."""
         core = self._core
         if core.finished or not (core.begun or self._loop_has_read_step):
             return
@@ -408,10 +411,13 @@ class ScriptLoop:
             core.notes.changed_after_loop = True
             advice.warn_of_changed_model(self.step())
         modes = self._marks.put_back_modes()
+        pause = None if core.overlapping else self._wanted_pause
         try:
             if self._epoch_count is not None:
-                core.notes.left_early = self._epoch_count
+                core.notes.left_early = None if pause else self._epoch_count
                 self._end_held_step(last=True)
+            if pause:
+                obey(core.stop(pause, with_overlap=False))
             self.finish()
         finally:
             self._marks.set_modes(modes)

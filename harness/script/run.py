@@ -8,6 +8,7 @@ from typing import Any
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from harness.run.core import RunCore
+from harness.run.stop import Stop, obey
 from harness.runtime.errors import InputError, NonFinite
 from harness.runtime.hardware import devices
 from harness.runtime.seeding import Seeder
@@ -17,7 +18,10 @@ from harness.script.call_site import CallSite
 from harness.script.loop import ScriptLoop
 
 # Earlier releases let a script reach these members of the core. They are not documented, and still answer.
-_OF_CORE = ("resumed", "state", "notes", "best", "cursor", "origin", "options", "begun", "finished", "amend", "expect")
+_OF_CORE = (
+    *("resumed", "state", "notes", "best", "cursor", "origin", "options", "begun", "finished", "faults", "total"),
+    *("save_seconds", "amend", "expect", "start_from"),
+)
 
 
 class Run:
@@ -115,6 +119,10 @@ class Run:
     def __getattr__(self, name: str) -> Any:
         if name in _OF_CORE:
             return getattr(self._core, name)
+        if name == "describe_batch":
+            return self._core.cursor.describe_batch
+        if name == "between_steps":
+            return lambda must_save=False: obey(self._core.between_steps(save=must_save))
         if name == "finish":
             return self._loop.leave
         raise AttributeError(f"'Run' object has no attribute {name!r}")
@@ -188,6 +196,9 @@ class Run:
         if self._core.begun:
             self._core.flush()
 
-    def pause(self) -> None:
-        """Save at the next boundary between steps, and leave the script there with exit status 0."""
-        self._loop.pause()
+    def pause(self, signal: int = 0, cause: str = "run.pause") -> None:
+        """Save at the next boundary between steps, and leave the script there with exit status 0.
+
+        With the number of a `signal`, the status is that of a stop by this signal. `cause` goes on record.
+        """
+        self._loop.pause(Stop(signal, cause))

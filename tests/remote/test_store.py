@@ -100,7 +100,7 @@ def test_a_stop_signal_saves_locally_and_gives_up_on_a_frozen_store(minio):
         Path("waiting").unlink()
         assert "could not be sent" in command.ends(1).text
     found = status("run")
-    assert found["checkpoints"][-1] == 8 and "has not answered for 15 s" in found["mirror"]["problem"]
+    assert found["checkpoints"][-1] == 8 and "has not answered for 10 s" in found["mirror"]["problem"]
 
 
 def test_bad_credentials_are_refused_before_training_and_good_ones_are_written_nowhere(minio, monkeypatch):

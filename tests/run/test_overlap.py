@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 from harness import Run
+from harness.checkpoint.state import State
+from harness.run import overlap
 
 from support import (
     PROJECT,
@@ -158,3 +160,16 @@ def test_a_parameter_group_that_the_extra_step_added_is_taken_back():
                 signal.raise_signal(signal.SIGTERM)
             run.end_step(loss=loss)
     assert stop.value.code == 143 and len(optimizer.param_groups) == 1 and len(optimizer.state) == 2
+
+
+def test_a_run_that_is_lengthened_at_the_end_of_its_warm_up_has_an_exact_seam():
+    schedule = ("scheduler=cosine", "scheduler.warmup_steps=4")
+    tiny("run", *schedule, "trainer.stop_at=4")
+    tiny("run", *schedule, "trainer.epochs=4")
+    assert seams("run") == ["exact"]
+
+
+def test_a_tensor_is_compared_whatever_its_name_and_a_time_is_not():
+    state = State()
+    state.add({"carried": {"memory": torch.zeros(2), "time": 0.3}})
+    assert list(overlap.comparable_leaves(state)) == ["carried/memory"]

@@ -47,7 +47,14 @@ def test_the_stars_of_a_released_run_never_reach_the_script(monkeypatch):
 
 def test_a_recipe_is_masked_at_any_depth_and_the_environment_is_left_alone():
     before = dict(os.environ)
-    plain = {"lr": 0.1, "pad_token": "pad", "token": True, "special_tokens": ["ab"], "api_key": None}
+    plain = {
+        "lr": 0.1,
+        "pad_token": "pad",
+        "pool_token": "cls",
+        "token": True,
+        "special_tokens": ["ab"],
+        "api_key": None,
+    }
     nested = {"hub": [{"token": "hush1"}], "credentials": {"id": "hush2"}, "db": "pg://me:hush3@host/a"}
     recipe = secrets.masked({**plain, **nested, "argv": ["--password", "hush4"]})
     assert "hush" not in str(recipe) and recipe["db"].endswith("@host/a") and recipe.items() >= plain.items()

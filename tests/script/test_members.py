@@ -93,6 +93,57 @@ def test_pause_just_after_end_step_leaves_at_once():
     assert kept("run")[-1] == 1
 
 
+@pytest.mark.parametrize(("where", "step"), [("above", 5), ("inside", 8), ("below", 10), ("before the break", 10)])
+def test_pause_stops_a_loop_that_is_left_by_break(where, step):
+    def fit(folder, leave_at=None):
+        with training(folder) as (run, _, update):
+            for epoch in run.epochs(3):
+                if (leave_at, epoch) == ("above", 1):
+                    break
+                for batch in run.batches(shapes.shuffled()):
+                    update(batch)
+                    if (leave_at, run.step) == ("inside", 7):
+                        break
+                if leave_at and epoch == 1:
+                    if leave_at == "before the break":
+                        run.pause()
+                    break
+            if leave_at not in (None, "before the break"):
+                run.pause()
+                pytest.fail("the code after the pause ran")
+
+    fit("straight")
+    with pytest.raises(SystemExit, match="0"):
+        fit("run", where)
+    assert (status("run")["state"], kept("run")[-1]) == ("stopped", step)
+    fit("run")
+    assert_same("run", "straight")
+
+
+def test_save_and_pause_act_at_once_below_a_loop_of_own_steps():
+    with pytest.raises(SystemExit, match="143"), training() as (run, _, update):
+        for _ in range(3):
+            update(), run.end_step()
+        run.save(), run.flush()
+        assert kept("run")[-1] == 3
+        run.pause(signal.SIGTERM)
+        pytest.fail("the code after the pause ran")
+    assert status("run")["state"] == "stopped"
+
+
+def test_a_loop_on_its_own_counter_resumes_after_only_printing_the_step():
+    def fit(folder, steps):
+        with training(folder) as (run, _, update):
+            run.track(done=(done := {"steps": 0}))
+            print(run.step)
+            while done["steps"] < steps:
+                done["steps"] += 1
+                update(), run.end_step()
+
+    fit("straight", 6), fit("run", 3), fit("run", 6)
+    assert_same("run", "straight")
+
+
 def by_while(run, update, steps):
     while run.step < steps:
         update(), run.end_step()

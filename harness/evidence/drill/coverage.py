@@ -128,6 +128,8 @@ class Coverage:
             gaps.append("an evaluation, since none was logged")
         if not boundaries.finished:
             gaps.append(f"whatever happens only after step {boundaries.last}")
+        elif boundaries.has_epochs:
+            gaps.append(f"whatever happens only after step {boundaries.last}, if real epochs are longer than these")
         others = [step for step in resumes if step not in (*epoch_ends, *evaluations)]
         return Coverage(boundaries.count, epoch_batches, epoch_ends, evaluations, others, gaps)
 
