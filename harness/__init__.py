@@ -9,16 +9,20 @@ from harness.runtime.version import __version__ as __version__
 if TYPE_CHECKING:
     from harness.checkpoint.live.opaque import Opaque
     from harness.integrations.dispatch import attach
+    from harness.metrics.media import Histogram, Image, Text
     from harness.script.run import Run
     from harness.training.saved.inference import load
 
-__all__ = ["InputError", "Opaque", "Run", "RunError", "attach", "load"]
+__all__ = ["Histogram", "Image", "InputError", "Opaque", "Run", "RunError", "Text", "attach", "load"]
 
 
 # These need torch, which the commands that only read a run must not pay for.
 _LAZY = {
+    "Histogram": "harness.metrics.media",
+    "Image": "harness.metrics.media",
     "Opaque": "harness.checkpoint.live.opaque",
     "Run": "harness.script.run",
+    "Text": "harness.metrics.media",
     "attach": "harness.integrations.dispatch",
     "load": "harness.training.saved.inference",
 }

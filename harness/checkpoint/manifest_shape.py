@@ -50,6 +50,7 @@ _NOTES = {
     "run": or_null(text),
     "recipe": lambda value: mapping(value) and not fault_in_shape(value),
     "curve": or_null(CURVE),
+    "media": count,
     "scores": _SCORES,
     "best": or_null(BEST),
     "since_best": count,

@@ -12,6 +12,7 @@ class Notes:
     run: str | None = None  # an id, which attempts.jsonl has too
     recipe: dict[str, Any] = field(default_factory=dict)
     curve: dict[str, int] | None = None  # a digest of the rows after the step `since`, and before this one's
+    media: int = 0  # how many entries media.jsonl had
 
     scores: dict[str, float] = field(default_factory=dict)  # the evaluation of this step, if it had one
     best: dict[str, Any] | None = None  # the monitor, mode, value and step of the best so far

@@ -1,5 +1,6 @@
 """This module does `check`: it verifies everything that a run's own files can prove about it."""
 
+import collections
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from harness.checkpoint import frozen, store
 from harness.checkpoint.manifest import Damaged, Manifest
 from harness.evidence import curves
 from harness.evidence.curves import Curves, Series
-from harness.metrics import epochs, keys, rows
+from harness.metrics import epochs, keys, media_index, rows
 from harness.record import code_record, history, mirror_progress, recipe
 from harness.record.folder import RunFolder
 from harness.record.history import AttemptRecord
@@ -46,7 +47,7 @@ class Findings:
 
 
 def check(folder: RunFolder) -> Findings:
-    """Verify a run's checkpoints, config, history, code, curve and seams, and hold them against each other."""
+    """Verify a run's checkpoints, config, history, code, curve, media and seams, and hold them against each other."""
     findings = Findings()
     attempts = folder.history()
     intact = _intact_checkpoints(folder, findings.problems)
@@ -70,6 +71,7 @@ def check(folder: RunFolder) -> Findings:
     if not folder.in_use():  # a resume rolls the curve back while this reads it
         findings.problems += _edits_to_curve(folder, attempts, intact)
         findings.problems += _losses_unlike_checkpoints(folder, curve, intact)
+        findings.problems += _faults_in_media(folder, intact)
         findings.notes += _missing_views(folder, attempts, newest)
 
     findings.seams = [_seam(attempt, curve.loss) for attempt in attempts if attempt.seam]
@@ -168,6 +170,29 @@ def _losses_unlike_checkpoints(folder: RunFolder, curve: Curves, intact: list[Ma
         logged = losses.between(saved.step - 1, saved.step)
         if logged and saved.notes.loss is not None and logged[0] != saved.notes.loss:
             yield f"{folder.metrics.name} has another loss at step {saved.step} than that step's checkpoint."
+
+
+def _faults_in_media(folder: RunFolder, intact: list[Manifest]) -> Iterator[str]:
+    """Yield what is damaged or missing in media.jsonl, and among the pictures that it lists."""
+    index = folder.media_index.name
+    lines = list(media_index.read(folder.media_index))
+    entries = list(filter(None, lines))
+    damaged = [str(number) for number, entry in enumerate(lines, 1) if not entry]
+    if damaged:
+        yield f"{index} has damaged or edited lines: {console.some(damaged)}."
+    counts = collections.Counter((entry.name, entry.step) for entry in entries)
+    repeated = [f"{name} at step {step}" for (name, step), count in counts.items() if count > 1]
+    if repeated:
+        yield f"Media logged more than once: {console.some(repeated, 3)} ({index})."
+    for saved in reversed(intact):
+        lacking = saved.notes.media - len(damaged) - sum(step <= saved.step for _, step in counts)
+        if lacking > 0:
+            yield f"{index} lacks {console.count(lacking, 'line')} that it had at step {saved.step}."
+            break
+    pictures = (entry for entry in entries if entry.kind == "image")
+    lost = [entry.content["file"] for entry in pictures if not media_index.picture(folder.media, entry)]
+    if lost:
+        yield f"Pictures in {folder.media.name}/ are damaged or missing: {console.some(lost, 3)}."
 
 
 def _missing_views(folder: RunFolder, attempts: list[AttemptRecord], newest: Manifest | None) -> Iterator[str]:

@@ -10,7 +10,7 @@ import matplotlib
 from markupsafe import Markup
 
 from harness.config.settings import Settings
-from harness.evidence import charts, curves, tables
+from harness.evidence import charts, curves, gallery, tables
 from harness.evidence.charts import Drawn
 from harness.record import status
 from harness.record.folder import RunFolder
@@ -67,6 +67,7 @@ def _page(folders: Sequence[RunFolder], runs: Sequence[Drawn], svg: str) -> str:
         settings=settings,
         seeds=tables.over_seeds([run.status for run in runs]),
         svg=Markup(svg[svg.index("<svg") :]),
+        galleries=[gallery.of(folder, only_last=len(folders) > 1) for folder in folders],
         badges=_BADGES,
         attempts=tables.attempts,
         count=console.count,

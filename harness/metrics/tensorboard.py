@@ -5,7 +5,7 @@ import struct
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import google_crc32c
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
@@ -14,6 +14,9 @@ from tensorboard.plugins.hparams import api_pb2, plugin_data_pb2
 
 from harness.metrics.rows import Row
 from harness.runtime import console, files
+
+if TYPE_CHECKING:
+    from harness.metrics.media_index import Entry
 
 _PREFIX = "events.out.tfevents."
 _NOT_A_CURVE = "work/model_digest"  # a hash, which only seams compare
@@ -43,9 +46,9 @@ class Board:
         stamps = [re.match(r"\d+", path.name[len(_PREFIX) :]) for path in folder.glob(f"{_PREFIX}*")]
         stamp = max([int(time.time()), *(int(match[0]) + 1 for match in stamps if match)])
         self._file = files.Appender(folder / f"{_PREFIX}{stamp:010}.harness")
-        start = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
+        self._write(_event(file_version="brain.Event:2"))
         # The Python loader takes a run's first marker for its birth, so even a fresh run writes one.
-        self._write(_event(file_version="brain.Event:2"), _event(step=first_step, session_log=start))
+        self.drop_from(first_step)
         categories = [
             layout_pb2.Category(
                 title=title,
@@ -55,6 +58,10 @@ class Board:
         ]
         layout = layout_pb2.Layout(category=categories).SerializeToString()
         self._summary("custom_scalars__config__", "custom_scalars", text=layout)
+
+    def drop_from(self, step: int) -> None:
+        """Tell TensorBoard to drop all that has been written for this step and later ones."""
+        self._write(_event(step=step, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START)))
 
     def rows(self, rows: Iterable[tuple[float, Row]]) -> None:
         """Write rows as scalars. Each comes paired with the wall time at which it was made."""
@@ -68,11 +75,27 @@ class Board:
             events.append(event)
         self._write(*events)
 
-    def text(self, tag: str, lines: Sequence[str]) -> None:
+    def media(self, entry: "Entry", png: bytes) -> None:
+        """Show an entry of media.jsonl in the Images, Text or Histograms tab. A picture comes with its file's bytes."""
+        tag = console.plain(entry.name)
+        content = entry.content
+        if entry.kind == "text":
+            self.text(tag, [content["text"]], entry.step)
+            return
+        if entry.kind == "image":
+            image = {"height": content["height"], "width": content["width"], "encoded_image_string": png}
+            value = summary_pb2.Summary.Value(tag=tag, image=image)
+        else:
+            edges = content["edges"]
+            histogram = {"min": edges[0], "max": edges[-1], "bucket_limit": edges[1:], "bucket": content["counts"]}
+            value = summary_pb2.Summary.Value(tag=tag, histo={**histogram, "num": sum(content["counts"])})
+        self._write(_event(step=entry.step, summary=summary_pb2.Summary(value=[value])))
+
+    def text(self, tag: str, lines: Sequence[str], step: int = 0) -> None:
         """Show lines verbatim under `tag` in TensorBoard's Text tab."""
         # Indented lines are a code block, in which neither Markdown nor HTML means anything.
         block = "\n".join(f"    {line}" for line in console.plain("\n".join(lines)).split("\n"))
-        self._summary(tag, "text", text=block.encode())
+        self._summary(tag, "text", text=block.encode(), step=step)
 
     def hparams(self, values: Mapping[str, bool | int | float | str], name: str) -> None:
         """Show the run under `name` in TensorBoard's HParams tab, with these settings."""
@@ -97,7 +120,7 @@ class Board:
         content = plugin_data_pb2.HParamsPluginData(**{field: info}).SerializeToString()
         self._summary(f"_hparams_/{field}", "hparams", content=content)
 
-    def _summary(self, tag: str, plugin: str, text: bytes = b"", content: bytes = b"") -> None:
+    def _summary(self, tag: str, plugin: str, text: bytes = b"", content: bytes = b"", step: int = 0) -> None:
         """Write one value for a TensorBoard plugin: `text` as a tensor, and `content` as its metadata."""
         value = summary_pb2.Summary.Value(tag=tag)
         value.metadata.plugin_data.plugin_name, value.metadata.plugin_data.content = plugin, content
@@ -107,7 +130,7 @@ class Board:
         else:
             value.tensor.dtype = types_pb2.DT_FLOAT
             value.tensor.float_val.append(0)
-        self._write(_event(summary=summary_pb2.Summary(value=[value])))
+        self._write(_event(step=step, summary=summary_pb2.Summary(value=[value])))
 
     def _write(self, *events: Any) -> None:
         """Append events in TFRecord framing: the length and the data, each followed by its checksum."""

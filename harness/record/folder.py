@@ -45,6 +45,15 @@ class RunFolder:
         return self.path / "metrics.jsonl"
 
     @property
+    def media_index(self) -> Path:
+        return self.path / "media.jsonl"
+
+    @property
+    def media(self) -> Path:
+        """This folder holds the pictures that media.jsonl lists."""
+        return self.path / "media"
+
+    @property
     def epochs(self) -> Path:
         return self.path / "epochs.csv"
 

@@ -4,8 +4,8 @@ import contextlib
 import platform
 import sys
 import uuid
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -28,6 +28,10 @@ from harness.runtime import console
 from harness.runtime.errors import RunError
 from harness.runtime.hardware import devices
 from harness.runtime.version import __version__
+
+if TYPE_CHECKING:
+    from harness.metrics.media import Media
+    from harness.metrics.media_log import MediaLog
 
 
 class Attempt:
@@ -64,6 +68,7 @@ class Attempt:
         numerics, changed = _numerics(options, device, earlier)
 
         rows.roll_back(folder.metrics, start.step, folder.set_aside, self.number)
+        self._media = self._open_media() if folder.media_index.exists() or folder.media.exists() else None
         self._seam = None
         if earlier or faults:
             self._seam = takeover.seam_check(folder, earlier, start.step, resumed, numerics, faults, total)
@@ -166,6 +171,24 @@ class Attempt:
         """Write every row that is still waiting."""
         self._folder.require_ours()
         self.log.flush()
+        if self._media:
+            self._media.flush()
+
+    def add_media(self, step: int, media: Mapping[str, "Media"]) -> None:
+        """Log pictures, texts and histograms for the step that has ended."""
+        self._folder.require_ours()
+        self._media = self._media or self._open_media()
+        has_replaced = self._media.add(step, media, self.log.board)
+        if has_replaced and self.log.board:
+            self.log.flush()
+            tensorboard_pages.show_step_anew(self.log.board, self._folder, step)
+
+    def _open_media(self) -> "MediaLog":
+        """Roll the media back to the attempt's start, and return their log."""
+        from harness.metrics.media_log import MediaLog  # which a run without media never imports
+
+        folder = self._folder
+        return MediaLog(folder.media_index, folder.media, folder.set_aside, self.number, self._start)
 
     def note_passing_fault(self, step: int) -> None:
         """Record that the NaN which the attempt before met at this step has not come back."""
@@ -182,6 +205,7 @@ class Attempt:
         self._append()
         notes.run = self._run_id
         notes.curve = {"since": self._digest_since, "digest": self.log.digest}
+        notes.media = self._media.count if self._media else 0
         notes.epoch = dict(self.log.epochs.totals)
         notes.loss = self.log.last.get(keys.LOSS)
 
@@ -191,10 +215,13 @@ class Attempt:
         It checks that the folder is still ours, and makes the rows durable.
         """
         make_rows_durable = self.log.durability()
+        make_media_durable = self._media.durability() if self._media else None
 
         def check() -> None:
             self._folder.require_ours()
             make_rows_durable()
+            if make_media_durable:
+                make_media_durable()
 
         return check
 

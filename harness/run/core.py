@@ -19,7 +19,8 @@ import contextlib
 import dataclasses
 import functools
 import signal
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from harness.checkpoint import manifest, store, tree
 from harness.checkpoint.checkpointer import with_remedy
@@ -43,6 +44,9 @@ from harness.runtime.errors import InputError, RunError
 from harness.runtime.hardware import devices
 from harness.runtime.heartbeat import FOREVER
 from harness.runtime.seeding import Seeder
+
+if TYPE_CHECKING:
+    from harness.metrics.media import Media
 
 
 class RunCore:
@@ -188,9 +192,15 @@ class RunCore:
     # Stepping
 
     def end_step(
-        self, values: dict[str, Any], *, last: bool = False, mid_update: bool = False, save: bool = False
+        self,
+        values: dict[str, Any],
+        *,
+        media: Mapping[str, "Media"] | None = None,
+        last: bool = False,
+        mid_update: bool = False,
+        save: bool = False,
     ) -> Stop | None:
-        """Count a step and log its values, then go on as `between_steps` does."""
+        """Count a step and log its values and media, then go on as `between_steps` does."""
         if self._probe and not self._overlap:
             self._probe.after_step(self.step + 1, values, self.cursor)
         self.step += 1
@@ -213,6 +223,8 @@ class RunCore:
         if self._attempt:
             row.update(self._saving.checkpointer.take_timings())
             self._saving.guarded(self._attempt.add_row, row, self.cursor.samples, evaluation, last, outcome)
+        if media:
+            self.add_media(media)
         stop = self.between_steps(last=last, mid_update=mid_update, save=save)
         if self._probe and self._probe.step == self.step and not (stop or self._overlap):
             self._acquit(self._probe)
@@ -271,6 +283,12 @@ class RunCore:
             self._saving.add_late_scores(self.step)
         if values and self._attempt:
             self._saving.guarded(self._attempt.amend, self.step, values)
+
+    def add_media(self, media: Mapping[str, "Media"]) -> None:
+        """Log pictures, texts and histograms for the step that has ended, unless that is an overlap's extra step."""
+        is_past_the_curve = self._overlap and self._overlap.rows
+        if media and self._attempt and not is_past_the_curve:
+            self._saving.guarded(self._attempt.add_media, self.step, media)
 
     def mark_seam_broken(self, fault: str) -> None:
         """Break this attempt's seam, for a fault that has come to light since the restore."""

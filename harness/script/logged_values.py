@@ -1,4 +1,4 @@
-"""This module turns what a script logs into the keys and numbers of a row."""
+"""This module turns what a script logs into the keys and numbers of a row, and sets media apart."""
 
 import numbers
 from collections.abc import Mapping
@@ -10,8 +10,11 @@ from harness.metrics import keys
 from harness.runtime.errors import InputError
 
 
-def by_key(values: Mapping[str, Any], in_step: bool) -> dict[str, Any]:
-    """Return the values under their keys. A step's tensor stays on its accelerator, to be read later with others."""
+def by_key(values: Mapping[str, Any], in_step: bool, media: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Return the numbers under their keys, and put any pictures, texts and histograms into `media` under theirs.
+
+    A step's tensor stays on its accelerator, to be read later with others.
+    """
     row: dict[str, Any] = {}
     for name, value in values.items():
         key = keys.of_name(name, in_step)
@@ -20,6 +23,17 @@ def by_key(values: Mapping[str, Any], in_step: bool) -> dict[str, Any]:
             row[key] = float(value.item()) if read_now else value.detach().clone()
         elif isinstance(value, numbers.Real) or getattr(value, "shape", None) == ():
             row[key] = float(value)
+        elif media is not None and _is_media(value):
+            media[key] = value
         else:
-            raise InputError(f"run.log({name}=...) needs one number, not this {type(value).__name__}. Reduce it first.")
+            raise InputError(
+                f"run.log({name}=...) needs one number, not this {type(value).__name__}. Reduce it first, "
+                "or wrap it in harness.Image, harness.Text or harness.Histogram."
+            )
     return row
+
+
+def _is_media(value: Any) -> bool:
+    from harness.metrics.media import Media  # which a run that logs only numbers never imports
+
+    return isinstance(value, Media)

@@ -41,6 +41,7 @@ class ScriptLoop:
         self.loop_state = LoopState(core.state)
         self._feed = Feed(core, self.loop_state)
         self._values: dict[str, Any] = {}  # what the step in progress has logged
+        self._media: dict[str, Any] = {}  # its pictures, texts and histograms, which never decide where a step ends
         self._wants_save = False
         self._wanted_pause: Stop | None = None
 
@@ -119,19 +120,48 @@ class ScriptLoop:
         """Add values to the row of the step in progress, or else to that of the step before."""
         core = self._core
         if core.finished:
-            core.amend(logged_values.by_key(values, in_step=False))
+            core.amend(logged_values.by_key(values, False, self._media))
+            core.add_media(self._take_media())
         elif self._epoch_count is not None:
-            self._values.update(logged_values.by_key(values, self._in_step))
-            self._logged = True
+            row = logged_values.by_key(values, self._in_step, self._media)
+            self._values.update(row)
+            if row or not values:
+                self._logged = True
         else:
-            row = logged_values.by_key(values, in_step=True)
+            media: dict[str, Any] = {}
+            row = logged_values.by_key(values, True, media)
             is_between_steps = core.prepared and core.step > 0 and not (self._values or self.loop_state.stepping)
+            if media:
+                self._place_media(media, is_between_steps)
+                if not row:
+                    return
             if is_between_steps and all(map(keys.is_evaluation, row)):
                 if not core.begun:
                     self._take_over()
                 core.amend(row)
             else:
                 self._values.update(row)
+
+    def _place_media(self, media: dict[str, Any], is_between_steps: bool) -> None:
+        """Give media to the step in progress, or to the one before, in a loop that calls `end_step`.
+
+        The one before gets an evaluation's, as it gets its numbers. It also gets all that is logged below `end_step`,
+        since a resume does not come back there.
+        """
+        core = self._core
+        is_below_end_step = self._is_between_steps()
+        for key, item in media.items():
+            if is_below_end_step or (is_between_steps and keys.is_evaluation(key)):
+                if not core.begun:
+                    self._take_over()
+                core.add_media({key: item})
+            else:
+                self._media[key] = item
+
+    def _take_media(self) -> dict[str, Any]:
+        media = self._media
+        self._media = {}
+        return media
 
     def _take_values(self) -> dict[str, Any]:
         values = self._values
@@ -147,7 +177,9 @@ class ScriptLoop:
         if core.saved_step == core.step and core.options.ranks.leads:  # so this step is the first that a resume repeats
             digest = self._marks.model_digest()
             row = row if digest is None else {**row, MODEL_DIGEST: digest}
-        self._after_boundary(core.end_step(row, last=last, mid_update=mid_update, save=self._wants_save), last)
+        media = self._take_media() if self._media else None
+        stop = core.end_step(row, media=media, last=last, mid_update=mid_update, save=self._wants_save)
+        self._after_boundary(stop, last)
 
     def _after_boundary(self, stop: Stop | None, last: bool) -> None:
         """Do what had to wait for a moment at which the state is whole."""
@@ -264,7 +296,7 @@ class ScriptLoop:
         # The last step is saved before the code after the loop can change anything.
         is_last = core.step + 1 == self._last_step
         self._wants_save |= is_last
-        row = {**self.loop_state.end_step(), **self._take_values(), **logged_values.by_key(values, in_step=True)}
+        row = {**self.loop_state.end_step(), **self._take_values(), **logged_values.by_key(values, True, self._media)}
         self._end_step(row, last=is_last and core.overlapping)
         self._marks.mark()
 
@@ -320,6 +352,7 @@ class ScriptLoop:
                 if not self._holds_step:
                     core.cursor.clear_step()
                     self._values.pop(keys.LR, None)
+                    self._media.clear()
                 raise
             finally:
                 self._in_step = False
@@ -354,6 +387,8 @@ class ScriptLoop:
             self._undo_start_of_epoch()
         elif core.step > core.origin.step and core.options.ranks.on_rank0(lambda: bool(self._values)):
             self._log_start_of_epoch()
+        if core.step > core.origin.step:
+            core.add_media(self._take_media())
         core.options.heartbeat.patience = 0
         self.begin()
 
@@ -361,6 +396,7 @@ class ScriptLoop:
         """Restore the tracked objects again, since the code above the batches has now run twice in this epoch."""
         core = self._core
         self._values.clear()
+        self._media.clear()
         core.state.restore_all(core.state.objects)
         if core.cursor.offset and self.loop_state.accumulating:
             console.warn(
@@ -372,6 +408,7 @@ class ScriptLoop:
         """Add what was logged above the batches to the step before, and save that step if it is now the best."""
         core = self._core
         core.amend(self._take_values())
+        core.add_media(self._take_media())  # before the save, after which a resume would not log them again
         is_best = core.options.checkpoint.keep_best and core.best.best and core.best.best["step"] == core.step
         if core.options.ranks.on_rank0(lambda: is_best):
             core.notes.epoch_begun = True
@@ -390,6 +427,7 @@ class ScriptLoop:
             self._end_step(self._take_values(), last)
         else:
             self._core.amend(self._take_values())
+            self._core.add_media(self._take_media())
             self._feed.note_positions(ends_epoch=True)
             self._after_boundary(self._core.between_steps(last=last, save=self._wants_save), last)
 
@@ -430,6 +468,7 @@ class ScriptLoop:
         stop = core.finish()
         if core.finished:
             core.amend(self._take_values())
+            core.add_media(self._take_media())
         obey(stop)
         if self._ends_script:  # the code after the loop must not take a scratch model for the trained one
             obey(Stop(cause="the end"))

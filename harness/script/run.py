@@ -180,7 +180,7 @@ class Run:
         return Batches(dataset, request, lambda asked: self._loop.iterate(asked))
 
     def log(self, /, **values: Any) -> None:
-        """Add numbers to the current step's row. Outside a step, that is the row of the one before."""
+        """Log numbers, or an `Image`, `Text` or `Histogram`, for the current step, or between steps for the last."""
         self._loop.log(values)
 
     def end_step(self, /, **values: Any) -> None:

@@ -23,7 +23,7 @@ from harness.runtime.errors import NonFinite
 from harness.runtime.hardware import devices
 from harness.runtime.heartbeat import FOREVER, Heartbeat
 from harness.runtime.ranks import Ranks
-from harness.training import build, build_model, preflight
+from harness.training import build, build_model, preflight, tasks
 from harness.training.inputs import samplers
 from harness.training.saved import fork
 from harness.training.time_limit import TimeLimit
@@ -126,6 +126,13 @@ class Trainer:
         self.eval_weights = training.eval_weights
         self.evaluator.require(preflight.watched_metrics(config))
 
+        self._samples = None
+        has_samples = callable(getattr(self.task, "samples", None)) or isinstance(self.task, tasks.Gan | tasks.CausalLm)
+        if has_samples and config.eval.samples:
+            from harness.training.samples import Samples  # which other tasks never import
+
+            self._samples = Samples(self.evaluator, is_sharded=config.strategy == "fsdp")
+
         self._time_limit = None
         if seconds := seconds_in(config.trainer.max_time or 0):
             began = heartbeat.handover.began or clock.command_began()
@@ -142,11 +149,13 @@ class Trainer:
             last = False
             metrics = self.train_step(batch)
             self.schedules.step(step)
-            if self.evaluator.is_due(step):
+            evaluates = self.evaluator.is_due(step)
+            if evaluates:
                 evaluation, last = self.evaluator.evaluate(step, run.best)
                 metrics |= evaluation
             self.schedules.watch(step, metrics, self.evaluator.validate)
-            obey(run.end_step(metrics, last=last))
+            media = self._samples.draw(step) if evaluates and self._samples else None
+            obey(run.end_step(metrics, media=media, last=last))
             if after_step and not run.overlapping:
                 after_step(self)
 

@@ -1,8 +1,11 @@
 """This module keeps a run's counterpart in MLflow."""
 
 import itertools
+import json
 import os
 import re
+import shutil
+import tempfile
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,6 +13,8 @@ from typing import Any
 
 import xxhash
 
+from harness.metrics.media_index import Entry
+from harness.record.folder import RunFolder
 from harness.runtime import console
 
 _STATUS = {"finished": "FINISHED", "stopped": "KILLED"}  # any other end is FAILED
@@ -42,6 +47,8 @@ class MlflowRun:
         self._client = mlflow.MlflowClient(uri)
         self._entities = mlflow.entities
         self._metric_names = Names()
+        self._pictures = RunFolder(folder).media
+        self._takes_artifacts = True
         run = self._find(run_id)
         if run is None:
             experiment_id = self._experiment_id(os.environ.get("MLFLOW_EXPERIMENT_NAME") or experiment)
@@ -100,9 +107,11 @@ class MlflowRun:
         """Note a row that was sent earlier, so that its metrics keep the names that they were sent under."""
         self._metric_names.assign(values)
 
-    def send(self, rows: Sequence[tuple[int, Mapping[str, float]]]) -> None:
+    def send(self, rows: Sequence[tuple[int, Mapping[str, float]]], media: Mapping[int, Sequence[Entry]]) -> None:
         points: list[Any] = []
         for step, values in rows:
+            if step in media and self._takes_artifacts:
+                self._send_media(media[step])
             for name, value in self._metric_names.applied_to(values).items():
                 points.append(self._entities.Metric(name, value, self._timestamp, step))
             if len(points) >= _METRICS_PER_REQUEST or step == rows[-1][0]:
@@ -111,6 +120,34 @@ class MlflowRun:
         if self._status != "RUNNING":
             self._client.update_run(self._id, "RUNNING")
             self._status = "RUNNING"
+
+    def _send_media(self, entries: Sequence[Entry]) -> None:
+        """Store one step's media as artifacts. Their paths follow from name and step, so a repeat adds nothing."""
+        with tempfile.TemporaryDirectory() as staging:
+            for entry in entries:
+                self._write_artifact(entry, Path(staging, _artifact_folder(entry.name), f"step-{entry.step:08}"))
+            for is_last_try in (False, True):
+                try:
+                    self._client.log_artifacts(self._id, staging, "media")
+                    return
+                except Exception as problem:
+                    self._client.get_run(self._id)  # this raises in an outage, after which the step is sent again
+                    if is_last_try:  # the artifact store may need keys that this machine lacks
+                        self._takes_artifacts = False
+                        console.warn(
+                            f"MLflow gets the curve but no media from step {entries[0].step} on, since its artifact "
+                            f"store refuses them: {problem}"
+                        )
+
+    def _write_artifact(self, entry: Entry, path: Path) -> None:
+        """Write an entry as a file at `path`, with the suffix by which MLflow's page knows how to show it."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if entry.kind == "image":
+            shutil.copyfile(self._pictures / entry.content["file"], path.with_suffix(".png"))
+        elif entry.kind == "text":
+            path.with_suffix(".txt").write_bytes(entry.content["text"].encode(errors="backslashreplace"))
+        else:
+            path.with_suffix(".json").write_text(json.dumps(entry.content))
 
     def _send_points(self, points: list[Any], step: int) -> None:
         """Send the points up to `step`. Only the last request marks that step as sent."""
@@ -163,6 +200,14 @@ class Names:
 def _allowed(key: str) -> str:
     """Return the key with "_" for each sign that MLflow refuses, and for each that would make it an odd path."""
     return re.sub(r"[^\w./ -]|^[./]|/(?=/|$)|(?<=/)\.", "_", key)[:_LONGEST_NAME]
+
+
+def _artifact_folder(name: str) -> str:
+    """Return a relative path for a name's media. A name that has to be changed gets a checksum, to stay distinct."""
+    if len(name) <= 100 and re.fullmatch(r"[\w-][\w.-]*(/[\w-][\w.-]*)*", name, re.ASCII):
+        return name
+    plain_name = re.sub(r"[^\w-]", "_", name, flags=re.ASCII)[:100]
+    return f"{plain_name}_{xxhash.xxh32_hexdigest(name.encode(errors='backslashreplace'))}"
 
 
 def _now() -> int:

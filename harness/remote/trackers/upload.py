@@ -1,5 +1,6 @@
 """This module chooses which rows of a run's curve a tracker gets, and when. It runs in an uploader's process."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -7,12 +8,13 @@ from typing import Any, Protocol
 from harness.checkpoint import store
 from harness.config import schema
 from harness.config.settings import class_of, flatten, is_own_loop
-from harness.metrics import rows
+from harness.metrics import media_index, rows
+from harness.metrics.media_index import Entry
 from harness.record import mirror_progress, recipe
 from harness.record.folder import RunFolder
 from harness.remote.trackers.mlflow_run import MlflowRun
 from harness.remote.trackers.wandb_run import WandbRun
-from harness.runtime import files
+from harness.runtime import console, files
 
 ROWS_AT_ONCE = 2000
 
@@ -25,8 +27,8 @@ class Tracker(Protocol):
     def skip(self, values: Mapping[str, float]) -> None:
         """Take note of a row that the tracker has already."""
 
-    def send(self, rows: Sequence[tuple[int, Mapping[str, float]]]) -> None:
-        """Send the rows, each given as its step and its values."""
+    def send(self, rows: Sequence[tuple[int, Mapping[str, float]]], media: Mapping[int, Sequence[Entry]]) -> None:
+        """Send the rows, each given as its step and its values, together with the media of those steps."""
 
     def finish(self, state: str) -> None:
         """Mark the run as ended, with the state of its last attempt."""
@@ -69,12 +71,26 @@ class TrackerUpload:
         last_row_is_whole = final and (state == "finished" or not is_own_loop(settings))
         unsent = list(self._unsent(tracker, saved_step if last_row_is_whole else saved_step - 1))
         if unsent:
-            tracker.send([(step, values) for step, values, _ in unsent])
+            media = self._media(first_step=unsent[0][0], last_step=unsent[-1][0])
+            tracker.send([(step, values) for step, values, _ in unsent], media)
             self._offset = unsent[-1][2]
         elif final:
             tracker.finish(state or "crashed")
         self._covered = None if unsent else saved_step
         return bool(unsent)
+
+    def _media(self, first_step: int, last_step: int) -> dict[int, list[Entry]]:
+        """Return the media of these steps, by step. A damaged picture is named and left out."""
+        by_step = defaultdict(list)
+        _, entries = media_index.tail(self._folder.media_index, after=first_step - 1)
+        for entry in entries:
+            if entry.step > last_step:
+                break
+            if entry.kind == "image" and not media_index.picture(self._folder.media, entry):
+                console.warn(f"{self._folder.media / entry.content['file']} is damaged or missing, so it is not sent.")
+            else:
+                by_step[entry.step].append(entry)
+        return dict(by_step)
 
     def _saved_step(self) -> int | None:
         """Return the step that any resume would start from at the earliest: the mirror's, if there is a mirror."""

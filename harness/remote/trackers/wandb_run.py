@@ -1,11 +1,17 @@
 """This module keeps a run's counterpart in Weights & Biases."""
 
 import contextlib
+import html
 import os
+import re
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+from harness.metrics.media_index import Entry
+from harness.record.folder import RunFolder
+from harness.runtime import console
 
 
 class WandbRun:
@@ -48,15 +54,35 @@ class WandbRun:
             dir=home,
         )
         self._run.config.update(dict(config), allow_val_change=True)
+        self._pictures = RunFolder(folder).media
         self.step = max(0, self._run.step - 1)
 
     def skip(self, values: Mapping[str, float]) -> None:
         """Do nothing: W&B takes every name as it is, so rows that were sent earlier do not matter."""
 
-    def send(self, rows: Sequence[tuple[int, Mapping[str, float]]]) -> None:
+    def send(self, rows: Sequence[tuple[int, Mapping[str, float]]], media: Mapping[int, Sequence[Entry]]) -> None:
         for step, values in rows:
-            self._run.log(dict(values), step=step, commit=True)
+            row: dict[str, Any] = dict(values)
+            for entry in media.get(step, ()):
+                # W&B makes a file's path from the name. An underscore also keeps it apart from a number of that name.
+                name = re.sub(r'[<>:"\\|?*\x00-\x1f]|^/|\.(?=\.)', "_", entry.name)
+                while name in row:
+                    name += "_"
+                row[name] = self._as_wandb_type(entry)
+            self._run.log(row, step=step, commit=True)
             self.step = step
+
+    def _as_wandb_type(self, entry: Entry) -> Any:
+        """Return an entry as W&B's Image, Histogram or Html. It has no type for plain text, so text is escaped."""
+        import wandb
+
+        content = entry.content
+        if entry.kind == "image":
+            return wandb.Image(str(self._pictures / content["file"]))
+        if entry.kind == "histogram":
+            return wandb.Histogram(np_histogram=(content["counts"], content["edges"]))
+        text = html.escape(console.plain(content["text"]))
+        return wandb.Html(f'<meta charset="utf-8"><pre style="white-space: pre-wrap">{text}</pre>', inject=False)
 
     def finish(self, state: str) -> None:
         self._run.finish(exit_code=0 if state in ("finished", "stopped") else 1)
