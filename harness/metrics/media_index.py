@@ -4,6 +4,7 @@ A text or a histogram is in its line. A picture is a file in media/, whose name 
 """
 
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -97,6 +98,12 @@ def picture_name(step: int, name: str, png: bytes) -> str:
     return f"step-{step:08}-{plain_name}-{xxhash.xxh3_64_hexdigest(png)}.png"
 
 
+def step_of_picture(file_name: str) -> int | None:
+    """Return the step in a picture's file name, or None if the harness would not have given that name."""
+    match = _PICTURE.fullmatch(file_name)
+    return int(match["step"]) if match else None
+
+
 def is_sound(file_name: str, png: bytes) -> bool:
     """Return whether a picture's bytes have the checksum in its file name."""
     return file_name.endswith(f"-{xxhash.xxh3_64_hexdigest(png)}.png")
@@ -116,7 +123,7 @@ def picture_names(entries: Iterable[Entry]) -> list[str]:
     return [entry.content["file"] for entry in entries if entry.kind == "image"]
 
 
-def stale_pictures(file_names: Iterable[str], entries: Iterable[Entry], last_step: int) -> list[str]:
+def stale_pictures(file_names: Iterable[str], entries: Iterable[Entry], last_step: float = math.inf) -> list[str]:
     """Return the pictures that are off the curve: those after `last_step`, and those that another has replaced.
 
     Any other file stays, also if no entry names it. It may be the user's, or its line may be damaged.

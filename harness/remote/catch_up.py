@@ -161,7 +161,7 @@ class _CatchUp:
         if versions.local == versions.mirrored:
             return False
         only_grew = versions.mirrored_is_sound and versions.local.startswith(versions.mirrored)
-        if only_grew and standing.later != "mirror" and own.parent != self._folder.code:
+        if only_grew and standing.later != "mirror" and own.parent not in (self._folder.code, self._folder.media):
             return False
         best = standing.best(path, versions)
         if best == versions.local:

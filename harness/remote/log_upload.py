@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from harness.metrics import rows
+from harness.metrics import media_index, rows
 from harness.record import recipe
 from harness.record.folder import RunFolder
 from harness.remote import fetch, lineage, logs
@@ -27,6 +27,7 @@ class LogUpload:
         self._scratch = scratch
         self._last_sent: dict[str, tuple[int, int, list[str]]] = {}  # each log's size, time of change, and parts
         self._shared_step = -1
+        self._newest_step = -1
 
     def is_needed(self) -> bool:
         """Return whether the mirror lacks a sound copy of any log. Lines that were added to train.log do not count."""
@@ -47,13 +48,14 @@ class LogUpload:
         that the mirror has already.
         """
         self._shared_step = shared_step
-        listed = self._mirror.record.logs()  # a log that has vanished from the folder stays
+        self._newest_step = newest
+        listed = self._without_replaced_pictures(self._mirror.record.logs())  # any other that has vanished stays
         for _ in range(3):
             history = lineage.read_or_empty(self._folder.attempts)
             told = _up_to(history, newest)
             listed[self._folder.attempts.name] = self._send(self._folder.attempts.name, io.BytesIO(told), len(told))
             for path, name in self._logs():
-                if path != self._folder.attempts:
+                if path != self._folder.attempts and not self._is_picture_after(path, newest):
                     with contextlib.suppress(FileNotFoundError):
                         listed[name] = self._send_file(path, name, newest if told != history else None)
             # A restart rolls the curve back, and shows in the history.
@@ -62,6 +64,21 @@ class LogUpload:
         with contextlib.suppress(FileNotFoundError):
             listed[self._folder.metrics.name] = self._send_file(self._folder.metrics, self._folder.metrics.name, newest)
         return listed
+
+    def _is_picture_after(self, path: Path, step: int) -> bool:
+        """Return whether a file is a picture of a later step. It waits, since a resume may roll it back."""
+        return path.parent == self._folder.media and (media_index.step_of_picture(path.name) or 0) > step
+
+    def _without_replaced_pictures(self, listed: Files) -> Files:
+        """Return the listing without the pictures for whose step and name the run has logged another since."""
+        prefix = f"{self._folder.media.name}/"
+        pictures = [path.removeprefix(prefix) for path in listed if path.startswith(prefix)]
+        vanished = [name for name in pictures if not (self._folder.media / name).exists()]
+        if not vanished:
+            return listed
+        entries = filter(None, media_index.read(self._folder.media_index))
+        replaced = {prefix + name for name in media_index.stale_pictures(vanished, entries)}
+        return {path: parts for path, parts in listed.items() if path not in replaced}
 
     def spare_copy(self, path: Path, listed: Files) -> str:
         """Return the text of a small log as it is listed, to go into the record. A larger one has no second copy."""
@@ -80,6 +97,8 @@ class LogUpload:
         with open(path, "rb") as file:
             stat = os.fstat(file.fileno())
             size = rows.end_of(file, last_step) if path == self._folder.metrics else stat.st_size
+            if path == self._folder.media_index:  # as far as the pictures are sent
+                size, _ = media_index.tail(path, after=self._newest_step)
             parts = self._mirror.record.files.get(name, [])
             if self._last_sent.get(name) != (size, stat.st_mtime_ns, parts) or not self._mirror.verdict(parts):
                 parts = self._send(name, file, size)
@@ -103,7 +122,7 @@ class LogUpload:
         """Return whether added bytes are news. In a file that is written whole, they are damage."""
         if name == self._folder.config.name and parts:
             return not recipe.fault_in_config(self._folder, self._folder.newest_manifest())
-        return not (parts and name.startswith(("code/", "set-aside/")))
+        return not (parts and name.startswith(("code/", "media/", "set-aside/")))
 
     def _standing(self) -> Standing:
         """Return how the copies are related during training, when the folder's latest attempt is the run's."""

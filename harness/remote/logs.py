@@ -13,7 +13,7 @@ from typing import Literal
 import xxhash
 
 from harness.checkpoint.manifest import Manifest
-from harness.metrics import rows
+from harness.metrics import media_index, rows
 from harness.record import recipe
 from harness.record.folder import RunFolder
 from harness.remote import lineage
@@ -28,9 +28,10 @@ Rows = dict[int, bytes]  # the lines of a curve, by step
 
 def in_folder(folder: RunFolder) -> Iterator[Path]:
     """Yield the files, other than checkpoints, that are mirrored. The first few may not exist."""
-    yield from (folder.attempts, folder.config, folder.metrics, folder.epochs, folder.log)
+    yield from (folder.attempts, folder.config, folder.metrics, folder.epochs, folder.log, folder.media_index)
     for pattern in _PATTERNS:
         yield from folder.path.glob(pattern)
+    yield from (path for path in folder.media.glob("*.png") if media_index.step_of_picture(path.name) is not None)
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ class Standing:
             return self._curve(versions)
         if target == self.folder.attempts:
             return self._history(versions)
+        if target == self.folder.media_index:
+            return self._media(versions)
         if target == self.folder.log:
             return _with_new_lines(versions.mirrored, versions.local)
         if not versions.mirrored_is_sound:
@@ -75,6 +78,8 @@ class Standing:
         if target.parent == self.folder.code:  # each is named by its checksum
             is_sound = target.name.startswith(xxhash.xxh3_64_hexdigest(versions.local))
             return versions.local if is_sound else versions.mirrored
+        if target.parent == self.folder.media:  # so is each of these
+            return versions.local if media_index.is_sound(target.name, versions.local) else versions.mirrored
         if target.parent == self.folder.tensorboard:  # these only grow
             return versions.mirrored + versions.local[len(versions.mirrored) :]
         return versions.mirrored  # the others are written once
@@ -143,6 +148,19 @@ class Standing:
         )
         chosen = next(proved, candidates[0])
         return b"".join(chosen[step] for step in sorted(chosen))
+
+    def _media(self, versions: Versions) -> bytes:
+        """Merge media.jsonl entry by entry. Each line has a checksum, so either copy's intact ones can be trusted."""
+        older = media_index.entries_in(versions.mirrored)
+        newer = media_index.entries_in(versions.local)
+        starts = self.local_starts
+        if self.later == "mirror":
+            older, newer = newer, older
+            starts = self.mirrored_starts
+        if self.later:
+            older = [entry for entry in older if self._not_rolled_back({entry.step: entry.line()}, starts)]
+        merged = {(entry.step, entry.name): entry for entry in (*older, *newer)}
+        return b"".join(entry.line() for entry in sorted(merged.values(), key=lambda entry: entry.step))
 
     def _not_rolled_back(self, older: Rows, starts: Starts) -> Rows:
         """Return those rows of the older copy that are still on the run's curve, given the later copy's attempts."""

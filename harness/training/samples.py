@@ -35,7 +35,7 @@ class Samples:
         evaluator = self._evaluator
         media: dict[str, Media] = {}
         eval_weights = evaluator.eval_weights.in_place() if evaluator.eval_weights else contextlib.nullcontext()
-        with evaluator.heartbeat.patient(), eval_weights:
+        with evaluator.heartbeat.extend_deadline(), eval_weights:
             for suffix, task_module in evaluator.models.items():
                 drawn = self._of_model(task_module, step)
                 media |= {f"samples{suffix}/{name}": item for name, item in drawn.items()}

@@ -16,10 +16,11 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from harness import Histogram, Image, InputError, Text
 from harness.evidence import check, report
 from harness.metrics.media_log import MediaLog
+from harness.record import mirror_progress
 from harness.record.folder import RunFolder
 from harness.training import builtin_samples, tasks
 
-from support import PROJECT, TINY, Command, assert_same, flip_bit, harness, seams, tiny, waiting_process
+from support import PROJECT, TINY, Command, assert_same, flip_bit, harness, seams, tiny, wait_until, waiting_process
 
 DRAWING = ("task=custom", "task._target_=drawing.Task")
 SCRIPT = PROJECT / "drawing.py"
@@ -112,7 +113,7 @@ def test_samples_are_there_once_after_kills_and_stops_and_change_no_bit(straight
     assert events("samples/inputs")[-1].tensor_proto.string_val[2] == max(Path("run/media").iterdir()).read_bytes()
     assert [event.step for event in events("train/loss")] == list(range(1, 22))
 
-    tiny("plain", *DRAWING, "eval.samples=false")
+    tiny("plain", *DRAWING, "++eval.samples=false")
     assert_same("run", "plain")
     assert not list(Path("plain").glob("media*"))
 
@@ -198,6 +199,25 @@ def test_check_and_the_report_name_damage_and_text_stays_text(straight):
     assert "<script" not in page and "<b>" not in page
 
 
+def test_media_come_back_from_the_mirror_and_are_mended_from_it(straight):
+    url = Path("store").absolute().as_uri()
+    words = (*DRAWING, f"run.mirror={url}", "checkpoint.every_steps=10", "checkpoint.keep_best=0")
+    command = Command("train", *TINY, "run.dir=first", *words, FAULTS="wait@16")
+    waiting_process()
+    wait_until(lambda: (mirror_progress.read(RunFolder(Path("first"))) or {}).get("step") == 10)
+    command.end_group(), command.wait()
+    assert steps_of("first", "samples/inputs") == [7, 14]
+    tiny("second", *words)
+    assert media("second") == media(straight(*DRAWING))
+
+    flip_bit(min(Path("first/media").iterdir()), 50)
+    flip_bit(Path("first/media.jsonl"), 20)
+    tiny("first", *words)
+    assert media("first") == media("second")
+    assert not check.check(RunFolder(Path("first"))).problems
+    harness("check", url)
+
+
 def test_the_gan_shows_its_points_with_no_validation_data():
     harness("train", "experiment=gan", "trainer.epochs=2", "trainer.ema=0.9", "run.dir=run")
     assert steps_of("run", "samples/generated") == steps_of("run", "samples_ema/generated") == [16, 32]
@@ -211,7 +231,7 @@ def test_a_language_model_on_a_stream_writes_what_it_has_learnt_and_trains_as_wi
     words = ("train", *model, *data, "trainer.max_steps=20", "eval.every_steps=10")
     harness(*words, "run.dir=run")
     assert [entry["text"] for entry in media("run") if entry["step"] == 20] == ["abcdef", "abcdefghijkl"]
-    harness(*words, "run.dir=plain", "eval.samples=false")
+    harness(*words, "run.dir=plain", "++eval.samples=false")
     assert_same("run", "plain")
 
 
@@ -235,5 +255,5 @@ def test_sharded_ranks_draw_together_and_log_once():
     words = ("train", *TINY, *DRAWING, "strategy=fsdp", "trainer.epochs=2")
     assert "samples failed" not in harness(*words, "run.dir=run", ranks=2).text
     assert steps_of("run", "samples/logits") == [7, 14]
-    harness(*words, "run.dir=plain", "eval.samples=false", ranks=2)
+    harness(*words, "run.dir=plain", "++eval.samples=false", ranks=2)
     assert_same("run", "plain")

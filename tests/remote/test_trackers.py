@@ -138,6 +138,33 @@ def test_keys_that_mlflow_would_confuse_get_distinct_names_that_it_allows(keys):
         assert name == key or key not in ("a_b", "a_")
 
 
+DRAWING = ("task=custom", "task._target_=drawing.Task")
+
+
+def test_mlflow_gets_each_picture_once_also_if_it_is_sent_twice(server, client):
+    tiny("run", "name=drawn", *DRAWING)
+    upload(server, RunFolder(Path("run")))
+    (run,) = server.runs("drawn")
+    run_id = run["info"]["run_id"]
+    client.set_tag(run_id, "harness.sent", "10 0")
+    upload(server, RunFolder(Path("run")))
+    stored = Path(client.download_artifacts(run_id, "media", "."))
+    pictures = [path.read_bytes() for path in sorted(stored.glob("samples/inputs/*"))]
+    assert pictures == [path.read_bytes() for path in sorted(Path("run/media").iterdir())]
+    assert sorted(path.suffix for path in stored.rglob("*.*")) == [".json"] * 3 + [".png"] * 3 + [".txt"] * 3
+
+
+def test_mlflow_gets_the_curve_although_its_artifact_store_refuses(server, client, straight, monkeypatch, capsys):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "refusing")
+    Path("file").touch()
+    client.create_experiment("refusing", artifact_location=Path("file/artifacts").absolute().as_uri())
+    folder = RunFolder(Path(shutil.copytree(straight(*DRAWING), "run")))
+    upload(server, folder)
+    (run,) = server.runs("refusing")
+    assert server.curve(run) == curve("run")
+    assert capsys.readouterr().err.count("no media from step 7 on") == 1
+
+
 def wandb_records(path):
     """A .wandb file is a LevelDB log of protocol buffers."""
     from wandb.proto.wandb_internal_pb2 import Record
@@ -183,12 +210,16 @@ def test_wandb_gets_every_row_although_its_service_dies_of_a_sigterm_to_the_whol
 
 
 def test_wandb_offline_has_one_run_with_each_step_once():
-    command = Command("train", *TINY, "run.dir=run", "log.wandb=tests", FAULTS="wait@13")
+    command = Command("train", *TINY, *DRAWING, "run.dir=run", "log.wandb=tests", FAULTS="wait@15")
     waiting_process(), wait_until(lambda: list(Path().glob("run/wandb/offline-run-*/*.wandb")))
     command.end_group(), command.wait()
-    tiny("run", "log.wandb=tests")
+    tiny("run", *DRAWING, "log.wandb=tests")
     (path,) = Path().glob("run/wandb/offline-run-*/*.wandb")
     records = list(wandb_records(path))
     assert wandb_curve(records) == curve("run")
+    kinds = [item.value_json for one in records for item in one.history.item if item.nested_key[-1:] == ["_type"]]
+    assert sorted(kinds) == ['"histogram"'] * 3 + ['"html-file"'] * 3 + ['"image-file"'] * 3
+    pages = [page.read_text() for page in path.parent.rglob("*.html")]
+    assert len(pages) == 3 and all("&lt;script&gt;" in page for page in pages)
     assert json.loads(Path("run/attempts.jsonl").read_text().splitlines()[0])["run"] in path.name
     assert "optimizer.lr" in {item.key for one in records for item in one.config.update}
