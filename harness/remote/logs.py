@@ -153,6 +153,8 @@ class Standing:
         """Merge media.jsonl entry by entry. Each line has a checksum, so either copy's intact ones can be trusted."""
         older = media_index.entries_in(versions.mirrored)
         newer = media_index.entries_in(versions.local)
+        # Within a step the mirror's order is kept, so that a mended line goes back to its place.
+        places = {(entry.step, entry.name): place for place, entry in enumerate(older)}
         starts = self.local_starts
         if self.later == "mirror":
             older, newer = newer, older
@@ -160,7 +162,8 @@ class Standing:
         if self.later:
             older = [entry for entry in older if self._not_rolled_back({entry.step: entry.line()}, starts)]
         merged = {(entry.step, entry.name): entry for entry in (*older, *newer)}
-        return b"".join(entry.line() for entry in sorted(merged.values(), key=lambda entry: entry.step))
+        in_order = sorted(merged, key=lambda key: (key[0], places.get(key, len(places))))
+        return b"".join(merged[key].line() for key in in_order)
 
     def _not_rolled_back(self, older: Rows, starts: Starts) -> Rows:
         """Return those rows of the older copy that are still on the run's curve, given the later copy's attempts."""
