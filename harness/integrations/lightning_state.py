@@ -35,6 +35,7 @@ class TrainerState:
             "datamodule": datamodule.state_dict() if datamodule else {},
             "from_hooks": self._added_by_hooks(),
             "buffers_of_rank": Uncompared(self._own_buffers()),
+            "syncs_buffers_next": Uncompared(getattr(self._trainer.model, "require_forward_param_sync", None)),
         }
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
@@ -55,6 +56,8 @@ class TrainerState:
                 callback.load_state_dict(copy.deepcopy(saved["callbacks"][callback.state_key]))
         self._checkpoint_files.load_state_dict(saved["model_checkpoints"])
         self._buffers_of_rank = saved["buffers_of_rank"]
+        if saved["syncs_buffers_next"] is not None and hasattr(trainer.model, "require_forward_param_sync"):
+            trainer.model.require_forward_param_sync = saved["syncs_buffers_next"]
 
     def _callback_states(self) -> dict[str, Any]:
         states = {}

@@ -86,7 +86,7 @@ class _Fit:
                 yield
         except (signals.Stopped, Paused):
             is_started_by_lightning = trainer.local_rank > 0 and "TORCHELASTIC_RUN_ID" not in os.environ
-            if is_started_by_lightning and _environment_is(trainer, self._lightning, "LightningEnvironment"):
+            if is_started_by_lightning and _environment_is(trainer, "LightningEnvironment"):
                 # Rank 0 reports the stop. If this rank seemed to fail, Lightning would kill rank 0 while it winds up.
                 raise SystemExit(0) from None
             raise
@@ -127,7 +127,7 @@ class _Fit:
         core = self._open_run.enter_context(self._run).core
         if trainer.global_step and not core.resumed:
             raise InputError("This Trainer has trained before, and the run is new. Make a new Trainer for it.")
-        if _environment_is(trainer, self._lightning, "SLURMEnvironment"):
+        if _environment_is(trainer, "SLURMEnvironment"):
             _warn_of_requeue(trainer.strategy.cluster_environment)
         savers = [each for each in trainer.callbacks if isinstance(each, self._lightning.callbacks.ModelCheckpoint)]
         self._files = CheckpointFiles(trainer, savers, core)
@@ -170,7 +170,7 @@ class _Fit:
 
         with wrapped(trainer.strategy, "process_dataloader", position), self._seeded_for_loading("training data"):
             proceed()
-        if self._loader:
+        if self._loader is not None:
             self._loader.is_set_up = True
 
     def load_validation_data(self, proceed: Proceed) -> None:
@@ -205,7 +205,7 @@ class _Fit:
         core = self._run.core
         if not core.begun:
             self._begin()
-        assert self._loader
+        assert self._loader is not None
         with self._loader.from_position():
             proceed()
         if not core.finished:
@@ -269,10 +269,14 @@ class _Fit:
         if is_last:
             self._run.finish()
         elif self._run.core.overlapping and not self._is_muted:
-            self._is_muted = True  # the steps past a stop are undone, so they must leave no trace outside the run
-            self._open_run.enter_context(self._files.paused())
-            for logger in self._trainer.loggers:
-                self._open_run.enter_context(muted(logger, "log_metrics"))
+            self._mute_overlap()
+
+    def _mute_overlap(self) -> None:
+        """Keep the steps past a stop, which will be undone, from leaving a trace in Lightning's files or loggers."""
+        self._is_muted = True
+        self._open_run.enter_context(self._files.paused())
+        for logger in self._trainer.loggers:
+            self._open_run.enter_context(muted(logger, "log_metrics"))
 
 
 def _optimization_of(trainer: Any) -> dict[str, Any]:
@@ -307,9 +311,9 @@ def _expected_steps(trainer: Any, step: int) -> int | None:
     return int(total) if step < total < math.inf else None
 
 
-def _environment_is(trainer: Any, lightning: ModuleType, name: str) -> bool:
+def _environment_is(trainer: Any, name: str) -> bool:
     environment = getattr(trainer.strategy, "cluster_environment", None)
-    return isinstance(environment, getattr(lightning.plugins.environments, name))
+    return any(cls.__name__ == name for cls in type(environment).__mro__)
 
 
 def _warn_of_requeue(environment: Any) -> None:
