@@ -184,7 +184,7 @@ class Loops:
         self._validation._seen_batches_per_dataloader.update(saved["validation_batches"])
 
     def _log_state(self, results: Any) -> dict[str, Any]:
-        """Return the state of each name that `self.log` has been called with. A torchmetrics object goes by its path."""
+        """Return the state of each name that has been logged. A torchmetrics object goes by its path."""
         paths = {id(module): path for path, module in self._trainer.lightning_module.named_modules()}
         state = {}
         for key, entry in results.items():
