@@ -125,7 +125,7 @@ def test_the_commands_and_the_mirror_work_on_an_attached_run():
 
 def test_the_drill_passes_the_example():
     shutil.copy(ROOT / "examples/lightning_attached.py", ".")
-    assert command("drill", "lightning_attached.py", "--json").ends().json["verdict"] == "resumable"
+    assert command("drill", "--json", "lightning_attached.py").ends().json["verdict"] == "resumable"
 
 
 def test_the_drill_fails_a_module_with_hidden_state():
