@@ -186,7 +186,8 @@ class Fault(L.Callback):
         self.strike(trainer, "epoch_end")
 
     def on_train_epoch_start(self, trainer, *_):
-        next(iter(trainer.train_dataloader))  # a look at the data must not move the run's position
+        if not trainer.train_dataloader.persistent_workers:
+            next(iter(trainer.train_dataloader))  # a look at the data must not move the run's position
         self.strike(trainer, "epoch_start")
 
     def on_train_end(self, trainer, *_):
