@@ -118,7 +118,10 @@ class AttachedRun:
             self._recorder.of_variables(self.core, self._variables(), resumed)
 
     def finish(self) -> None:
-        """Save the last step. Raise if a signal came meanwhile, or if this run is only a rerun."""
+        """Save the last step.
+
+        Raise a stop if a signal came meanwhile, or if this is a scratch rerun, whose model the script must not use.
+        """
         obey(self.core.finish())
         if self._ends_script:  # the code after the training must not take a scratch model for the trained one
             obey(Stop(cause="the end"))

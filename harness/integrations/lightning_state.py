@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from harness.checkpoint import modules
 from harness.checkpoint.tree import Uncompared
 from harness.integrations.lightning_files import CheckpointFiles
 from harness.integrations.lightning_private import Loops
@@ -34,6 +35,7 @@ class TrainerState:
             "model_checkpoints": Uncompared(self._checkpoint_files.state_dict()),
             "datamodule": datamodule.state_dict() if datamodule else {},
             "from_hooks": self._added_by_hooks(),
+            "tracks_running_stats": {name: norm.track_running_stats for name, norm in self._norm_layers().items()},
             "buffers_of_rank": Uncompared(self._own_buffers()),
             "syncs_buffers_next": Uncompared(getattr(self._trainer.model, "require_forward_param_sync", None)),
         }
@@ -55,9 +57,16 @@ class TrainerState:
             if callback.state_key in saved["callbacks"]:
                 callback.load_state_dict(copy.deepcopy(saved["callbacks"][callback.state_key]))
         self._checkpoint_files.load_state_dict(saved["model_checkpoints"])
+        for name, norm in self._norm_layers().items():
+            norm.track_running_stats = saved["tracks_running_stats"].get(name, norm.track_running_stats)
         self._buffers_of_rank = saved["buffers_of_rank"]
         if saved["syncs_buffers_next"] is not None and hasattr(trainer.model, "require_forward_param_sync"):
             trainer.model.require_forward_param_sync = saved["syncs_buffers_next"]
+
+    def _norm_layers(self) -> dict[str, Any]:
+        """Return the layers with running statistics. BaseFinetuning turns those off and on, and does not save that."""
+        layers = self._trainer.lightning_module.named_modules()
+        return {modules.plain(name): layer for name, layer in layers if hasattr(layer, "track_running_stats")}
 
     def _callback_states(self) -> dict[str, Any]:
         states = {}
