@@ -138,8 +138,8 @@ def test_the_drill_fails_a_module_with_hidden_state():
 @pytest.mark.long
 def test_ddp_under_lightnings_own_launcher_stops_cleanly_and_resumes():
     script("straight", "ddp", ranks=2).ends()
-    python(SCRIPT, "run", "ddp", FAULT="stop batch 9", status=STOPPED)
-    python(SCRIPT, "run", "ddp")
+    script("run", "ddp", plant=WARM_SCRIPTS, FAULT="stop batch 9").ends(STOPPED)
+    script("run", "ddp", plant=WARM_SCRIPTS).ends()
     assert_same("run", "straight")
     assert seams("run") == ["exact"]
 
