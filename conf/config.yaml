@@ -75,7 +75,7 @@ run:
   dir: null             # use exactly this folder
   mirror: null          # a copy that outlives the machine: s3://, gs://, az:// or file://
   sweep: null           # filled in by a sweep: the values that this job was given
-  data_version: 2       # 1 in older runs, whose validation split follows their seed
+  data_version: 3       # lower in older runs, which keep their rules for reading, splitting and ordering data
 
 hydra:
   output_subdir: null

@@ -4,6 +4,8 @@ path: ???
 target: ???         # the column to predict
 drop: []            # columns to leave out, such as an id
 categorical: []     # columns whose numbers are categories
+missing: null       # what stands for a missing value, besides an empty cell; null is NA, N/A, NaN, null, #N/A and ?
+date_order: null    # dmy or mdy, for dates such as 01/02/2024; null goes by the column's other dates
 test_fraction: 0.0  # hold this part of the rows out for the test
 encoding: utf-8
 decimal: null       # the decimal mark; null goes by the file's numbers

@@ -1,6 +1,10 @@
 # Your own images, in <root>/train/<class>/, and perhaps val/ and test/.
 _kind_: image_folder
 size: 224           # the side of the square that the model gets
+resize: null        # evaluation resizes the shorter side to this, and cuts out the middle; null is size
+interpolation: bilinear   # or nearest, bicubic, lanczos
+preprocessing: auto # where size, resize, interpolation, mean and std come from while they are at their defaults:
+                    # model (timm's or torchvision's own), settings (this file), or auto (init_from's run, or this file)
 min_area: 0.35      # a training crop covers at least this part of its image; 1 crops as for evaluation
 flip: true
 color_jitter: 0.0   # such as 0.3

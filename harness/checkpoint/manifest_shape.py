@@ -28,6 +28,9 @@ _DESCRIPTION = record(
         "outputs": or_null(count),
         "classes": or_null(shapes.sequence),
         "target_scale": or_null(list_of(number)),
+        "encoding": or_null(dict_of(mapping)),
+        "table": or_null(record({"target": text, "target_unit": text, "missing": list_of(text)})),
+        "image": or_null(record({"resize": count, "size": count, "mean": list_of(number), "std": list_of(number)})),
     },
 )
 _MANIFEST = {

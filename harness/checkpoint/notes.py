@@ -22,7 +22,9 @@ class Notes:
     data: dict[str, Any] = field(default_factory=dict)  # the data's fingerprint
     samples: dict[str, Any] = field(default_factory=dict)  # signatures of some of its samples
     next_batches: list[Any] = field(default_factory=list)  # for each rank: a signature, and a stream's state
-    data_version: int = 1  # 2: one validation split for all seeds, a computed order if huge, own generators seeded
+    # 2: one validation split for all seeds, a computed order if huge, own generators seeded.
+    # 3: amounts, dates and totals in tables, and transparent or deep images, are read for what they are.
+    data_version: int = 1
     buffers: dict[str, list[str]] = field(default_factory=dict)  # of each module, those that appeared in training
 
     # The trainer's: the settings that a fork compares its own with, and what this run took from its parent.

@@ -21,6 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--best", action="store_true", help="the best checkpoint of a run, a search or a sweep")
     parser.add_argument("--ema", action="store_true", help="the averaged weights")
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--encoding", help="of the CSV files, if it is not that of the run's own")
+    parser.add_argument("--decimal", choices=[".", ","], metavar="MARK", help="theirs, if their numbers leave it open")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -37,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     with contextlib.nullcontext() if output else console.showing(logging.WARNING):
         trained = inference.trained(arguments.run, arguments.best, arguments.ema, arguments.device)
-        lines = inference.predict(trained, paths)
+        lines = inference.predict(trained, paths, arguments.encoding, arguments.decimal)
         if not output:
             _write(lines, sys.stdout)
             return 0

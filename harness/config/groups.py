@@ -114,6 +114,9 @@ class Images(Data):
 class ImageFolder(Data):
     val_fraction: Fraction | None = setting()  # type: ignore[assignment]  # null is a tenth, unless there is a val/
     size: Count = setting()  # the side of the square that the model gets
+    resize: Count | None = setting()  # evaluation resizes the shorter side to this before it cuts; null is `size`
+    interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = setting()  # how images are resized
+    preprocessing: Literal["auto", "settings", "model"] = setting()  # whose sizes, mean and std are used
     min_area: Annotated[float, Range(gt=0, le=1)] = setting()  # a training crop covers at least this part of its image
     flip: bool = setting()  # mirror half of the training images
     color_jitter: Fraction = setting()  # vary brightness, contrast and saturation by up to this much
@@ -131,6 +134,8 @@ class Csv(Data):
     target: str = setting()  # the column to predict
     drop: list[str] = setting()  # columns to leave out
     categorical: list[str] = setting()  # columns whose numbers are categories
+    missing: list[str | int] | None = setting()  # what stands for a missing value; null is NA, null, ? and the like
+    date_order: Literal["dmy", "mdy"] | None = setting()  # what comes first in 01/02/2024; null detects it
     test_fraction: Fraction = setting()  # the part of the rows that is held out for the test
     encoding: str = setting(OPERATIONS)  # the file's text encoding
     decimal: Literal[".", ","] | None = setting(OPERATIONS)  # the decimal mark; null detects it

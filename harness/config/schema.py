@@ -58,7 +58,7 @@ class RunConfig(Section):
     dir: str | None = setting(OPERATIONS)  # use exactly this folder instead
     sweep: dict[str, Any] | None = setting(OPERATIONS)  # the values that a sweep gave this job
     mirror: str | None = setting(OPERATIONS)  # the URL of a copy that outlives the machine
-    data_version: Literal[1, 2] = setting(OPERATIONS)  # which rules apply to splitting and ordering data
+    data_version: Literal[1, 2, 3] = setting(OPERATIONS)  # which rules apply to reading, splitting and ordering data
 
 
 @dataclass

@@ -1,19 +1,43 @@
 """This module shows how training is going, as a bar on a terminal and as plain lines anywhere else."""
 
 import contextlib
+import math
+import re
 import sys
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from harness.metrics import keys
+from harness.metrics import keys, rows
 from harness.metrics.rows import Row
 from harness.runtime import console
 
+_MOST_ENTRIES = 4  # a vector metric with more entries than this is shown by its range
+
 
 def metrics_text(evaluation: Mapping[str, float]) -> str:
-    """Return an evaluation's metrics as one line of text."""
-    return "  ".join(f"{key} {value:.4g}" for key, value in evaluation.items())
+    """Return an evaluation's metrics as one line of text, in which a long vector or a matrix takes one place."""
+    vectors: dict[str, dict[str, float]] = {}
+    for key, value in evaluation.items():
+        vectors.setdefault(re.sub(r"(_\d+)+$", "_*", key), {})[key] = value
+    parts = []
+    for name, entries in vectors.items():
+        if len(entries) <= _MOST_ENTRIES:
+            parts += [f"{key} {value:.4g}" for key, value in entries.items()]
+        else:
+            numbers = [value for value in entries.values() if not math.isnan(value)] or [math.nan]
+            parts.append(f"{name} {min(numbers):.4g} to {max(numbers):.4g} ({len(entries):,} values)")
+    return "  ".join(parts)
+
+
+def best_text(best: Mapping[str, Any], curve: Path) -> str:
+    """Return the line that names a run's best step, with the scores that its row in the file `curve` has."""
+    row = next((row for row in rows.backwards(curve) if row["step"] <= best["step"]), None)
+    scores = {best["monitor"]: best["value"]}
+    if row and row["step"] == best["step"]:  # a fork's curve, or a damaged one, may lack that row
+        scores = {key: math.nan if row[key] is None else row[key] for key in filter(keys.is_evaluation, row)}
+    return f"The best {best['monitor']} came at step {best['step']}.  {metrics_text(scores)}"
 
 
 class Progress:

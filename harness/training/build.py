@@ -24,7 +24,7 @@ from harness.training import build_model, build_optimizer, dry_run, ema
 from harness.training.eval_weights import EvalWeights, has_modes
 from harness.training.evaluation import Evaluator
 from harness.training.inputs import datasets
-from harness.training.inputs.description import Description
+from harness.training.inputs.description import Description, Inherited
 from harness.training.inputs.micro_batches import MicroBatching
 from harness.training.inputs.splits import Splits
 from harness.training.metric_objects import MetricObjects
@@ -73,10 +73,11 @@ def parts(
     ranks: Ranks | None = None,
     heartbeat: Heartbeat | None = None,
     data_version: int | None = None,
+    inherited: Inherited | None = None,
 ) -> "Parts":
     """Return the config's objects on a device. By default they are for one process that nothing supervises."""
     version = config.run.data_version if data_version is None else data_version
-    return Parts(config, device, ranks or Ranks(), heartbeat or Heartbeat(), version)
+    return Parts(config, device, ranks or Ranks(), heartbeat or Heartbeat(), version, inherited)
 
 
 @dataclass
@@ -88,10 +89,11 @@ class Parts:
     ranks: Ranks
     heartbeat: Heartbeat
     data_version: int
+    inherited: Inherited | None = None  # the columns, classes and preprocessing of the model that is to be loaded
 
     @cached_property
     def data(self) -> Splits:
-        return datasets.load(self.config, self.device, self.data_version)
+        return datasets.load(self.config, self.device, self.data_version, self.inherited)
 
     @cached_property
     def description(self) -> Description:

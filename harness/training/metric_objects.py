@@ -24,6 +24,7 @@ class MetricObjects:
         self._device = device
         self._ranks = ranks
         self._objects = {name: _build(name, node, root, device) for name, node in settings.items() if node}
+        self._binary = {name for name, metric in self._objects.items() if _is_binary(metric)}
         self._output: Any = None  # of the model's latest forward pass
         self._pairs: list[Any] = []  # (output, target) for each micro-batch of the current batch
 
@@ -61,8 +62,8 @@ class MetricObjects:
             pairs = [pair for of_rank in gathered for pair in of_rank] if self._ranks.leads else []
             pairs = torch_private.tree_map_only(Tensor, lambda tensor: transfer.tensor_to(tensor, self._device), pairs)
         for output, target in pairs:
-            for metric in self._objects.values():
-                metric.update(output, target)
+            for name, metric in self._objects.items():
+                metric.update(_for_binary(name, output, target) if name in self._binary else output, target)
 
     def compute(self) -> dict[str, float]:
         """Compute the metrics on rank 0, and return their numbers on every rank."""
@@ -94,6 +95,29 @@ def _build(name: str, node: Any, root: str, device: torch.device) -> Any:
             if hasattr(part, "distributed_available_fn"):  # torchmetrics would wait for the other ranks
                 part.distributed_available_fn = bool  # type: ignore[assignment]
     return built
+
+
+def _is_binary(metric: Any) -> bool:
+    """Return whether a metric is one of torchmetrics' binary ones, or a collection or a wrapper of only such."""
+    if any(
+        kind.__module__.startswith("torchmetrics") and kind.__name__.startswith("Binary")
+        for kind in type(metric).__mro__
+    ):
+        return True
+    parts = list(metric.children()) if isinstance(metric, nn.Module) else []
+    return bool(parts) and type(metric).__module__.startswith("torchmetrics") and all(map(_is_binary, parts))
+
+
+def _for_binary(name: str, output: Any, target: Any) -> Any:
+    """Return a model's output as a binary metric takes it. Two logits become the probability of the second class."""
+    if not (isinstance(output, Tensor) and isinstance(target, Tensor)) or output.dim() != target.dim() + 1:
+        return output
+    if output.shape[1] > 2:
+        raise InputError(
+            f"eval.metrics.{name} is for two classes, and the model has {output.shape[1]} outputs. "
+            f"Use torchmetrics' Multiclass metric of that name, with num_classes={output.shape[1]}."
+        )
+    return output.softmax(1)[:, 1] if output.shape[1] == 2 else output.squeeze(1)
 
 
 def _widened(tensor: Tensor) -> Tensor:

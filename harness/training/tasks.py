@@ -21,6 +21,7 @@ class Task(Protocol):
     """A task says what to compute from a model and a batch.
 
     One with several objectives also has `objectives`, which gives for each name the submodule that it trains.
+    One with `samples(model, batch)` returns a dict of `harness.Image`, `Text` and `Histogram` at each evaluation.
     """
 
     def loss(self, model: Any, batch: Any, objective: str | None) -> Mapping[str, Tensor]:
@@ -65,13 +66,18 @@ class Classify:
 
 
 class Regress:
-    """This task minimises the mean squared error."""
+    """This task minimises the mean squared error, and reports its root and the mean absolute error."""
 
     def loss(self, model: nn.Module, batch: Any, objective: str | None) -> dict[str, Tensor]:
         return {"loss": F.mse_loss(*_aligned(_outputs(model, batch), target_of(batch)))}
 
     def evaluate(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        return {"loss": F.mse_loss(*_aligned(_outputs(model, batch), target_of(batch)), reduction="none")}
+        outputs, targets = _aligned(_outputs(model, batch), target_of(batch))
+        return {"loss": F.mse_loss(outputs, targets, reduction="none"), "mae": (outputs - targets).abs()}
+
+    def summarise(self, means: Mapping[str, float]) -> dict[str, float]:
+        """Derive the RMSE from a split's mean loss, unless a subclass evaluates a loss of its own."""
+        return {"rmse": math.sqrt(means["loss"])} if type(self).evaluate is Regress.evaluate else {}
 
     def for_metrics(self, output: Any, batch: Any) -> tuple[Tensor, Tensor]:
         """Return `(outputs, targets)` in one shape, as vectors if there is one value for each sample."""

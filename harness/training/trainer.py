@@ -11,7 +11,7 @@ from harness.checkpoint.reader import EVAL_WEIGHTS
 from harness.config.schema import Config
 from harness.config.settings import override, seconds_in
 from harness.data.batches import BatchSource, shortened
-from harness.metrics.progress import metrics_text
+from harness.metrics.progress import best_text, metrics_text
 from harness.record import code_record
 from harness.record.folder import RunFolder
 from harness.remote import locate
@@ -25,6 +25,7 @@ from harness.runtime.heartbeat import FOREVER, Heartbeat
 from harness.runtime.ranks import Ranks
 from harness.training import build, build_model, preflight, tasks
 from harness.training.inputs import samplers
+from harness.training.inputs.description import Inherited
 from harness.training.saved import fork
 from harness.training.time_limit import TimeLimit
 
@@ -61,6 +62,11 @@ def train(
     except NonFinite as error:
         error.text += f" {_after_nan(error, folder)}"
         raise
+    if run.step >= trainer.plan.total:  # an early stop has given its own reason
+        length = "max_steps" if config.trainer.max_steps else "epochs"
+        console.say(f"Stopping as planned: {override(f'trainer.{length}', getattr(config.trainer, length))}.")
+    if run.best.best:
+        console.say(best_text(run.best.best, folder.metrics))
     console.say(f"Finished at step {run.step}.  {metrics_text(run.notes.scores)}".rstrip())
 
 
@@ -90,7 +96,8 @@ class Trainer:
         parent = None if run.resumed else fork.open_parent(config, run.options.folder)
         console.say(f"Run {run.options.folder} on {device}, from step {parent.step if parent else run.step}")
 
-        parts = build.parts(config, device, self.ranks, heartbeat, run.notes.data_version)
+        inherited = parent.inherited if parent else Inherited.of(run.notes, config)
+        parts = build.parts(config, device, self.ranks, heartbeat, run.notes.data_version, inherited)
         with heartbeat.extend_deadline(FOREVER):  # nothing tells a download from a hang
             self.data = parts.data
             self.task = parts.task

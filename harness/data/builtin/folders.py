@@ -1,7 +1,10 @@
 """This module lists and decodes image files that are sorted into one folder for each class."""
 
 import functools
+import itertools
 import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,6 +20,11 @@ if TYPE_CHECKING:
 
 _HIDDEN = (".", "__MACOSX", "@eaDir")
 _EXTENSIONS = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
+_FURTHER_EXTENSIONS = (".jfif", ".jpe", ".pjpeg", ".avif", ".apng", ".pbm", ".pnm", ".jp2", ".tga")  # not in older runs
+_LITTER = ("thumbs.db", "desktop.ini")  # what Windows leaves in folders of pictures
+_MOST_NAMED = 3  # how many files are named for one kind of fault
+
+_times_named: Counter[str] = Counter()  # by kind of fault
 
 
 def read(root: Path, side: int) -> ImageSet:
@@ -37,58 +45,110 @@ def read(root: Path, side: int) -> ImageSet:
     return ImageSet(load(train), load(test) if test else None, list(train))
 
 
-def listing(folder: Path, nested: bool = False) -> dict[str, list[str]]:
-    """Return the image paths of each class folder, sorted by name, leaving out hidden files and other kinds of file.
+def listing(folder: Path, nested: bool = False, all_formats: bool = False) -> dict[str, list[str]]:
+    """Return the image paths of each class folder, sorted by name, and warn of what is passed over.
 
-    With `nested`, the images in a class folder's own subfolders count too.
+    With `nested`, the images in a class folder's own subfolders count too. Without `all_formats`, only the files that
+    older runs read are listed.
     """
     if not folder.is_dir():
         return {}
+    extensions = _EXTENSIONS + _FURTHER_EXTENSIONS if all_formats else _EXTENSIONS
     by_class = {}
-    for class_folder in sorted(folder.absolute().iterdir()):
-        if not class_folder.is_dir() or class_folder.name.startswith(_HIDDEN):
+    passed_over = []
+    for entry in sorted(folder.absolute().iterdir()):
+        if _is_hidden(entry.name) or entry.name.startswith("."):
             continue
-        if nested and any(entry.is_dir() for entry in class_folder.iterdir()):
-            names = [os.path.relpath(path, class_folder) for path in _images_at_any_depth(class_folder)]
-        else:
-            visible = (name for name in os.listdir(class_folder) if not name.startswith("."))
-            names = [name for name in visible if name.lower().endswith(_EXTENSIONS)]
-        if names:
-            by_class[class_folder.name] = [f"{class_folder}{os.sep}{name}" for name in sorted(names)]
+        if not entry.is_dir():
+            passed_over.append(str(entry))
+            continue
+        paths = sorted(_files_in(str(entry), nested, follow_links=all_formats))
+        images = [path for path in paths if _is_image(path, extensions)]
+        passed_over += sorted(set(paths).difference(images)) if paths else [f"{entry}{os.sep}"]
+        if images:
+            by_class[entry.name] = images
+    _warn_of_passed_over(passed_over, "images in a class's folder")
     return by_class
 
 
-def _images_at_any_depth(folder: Path) -> list[str]:
-    paths = []
-    for path in sorted(folder.rglob("*")):
-        hidden = any(part.startswith(_HIDDEN) for part in path.relative_to(folder).parts)
-        if path.suffix.lower() in _EXTENSIONS and path.is_file() and not hidden:
-            paths.append(str(path))
-    return paths
+def _is_hidden(name: str) -> bool:
+    """Return whether a file or folder is one that a system keeps for itself, and that no warning need name."""
+    is_dotted_image = name.lower().endswith(_EXTENSIONS) and not name.startswith("._")
+    return (name.startswith(_HIDDEN) and not is_dotted_image) or name.lower() in _LITTER
+
+
+def _is_image(path: str, extensions: tuple[str, ...]) -> bool:
+    return path.lower().endswith(extensions) and not os.path.basename(path).startswith(".")
+
+
+def _files_in(folder: str, nested: bool, follow_links: bool, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """Yield the paths of a folder's files. A subfolder that is not entered is yielded with a separator at its end."""
+    above = (*above, os.path.realpath(folder))
+    with os.scandir(folder) as scan:
+        entries = [entry for entry in scan if not _is_hidden(entry.name)]
+    for entry in entries:
+        if not entry.is_dir():
+            yield entry.path
+            continue
+        is_barred_link = entry.is_symlink() and (not follow_links or os.path.realpath(entry) in above)
+        if nested and not is_barred_link and not entry.name.startswith("."):
+            yield from _files_in(entry.path, nested, follow_links, above)
+        else:
+            yield entry.path + os.sep
+
+
+def _warn_of_passed_over(paths: list[str], wanted: str) -> None:
+    """Name the files and folders that are not read, with one of each extension first."""
+    if paths:
+        one_of_each = {os.path.splitext(path)[1].lower(): path for path in reversed(paths)}
+        named = dict.fromkeys([*sorted(one_of_each.values()), *paths])
+        console.warn(
+            f"Passing over {console.some(named, max(_MOST_NAMED, min(len(one_of_each), 8)))}. "
+            f"Only {wanted} are read: convert or move any that are meant to count."
+        )
+
+
+def has_images(folder: Path) -> bool:
+    """Return whether a visible folder has an image, in it or one level down."""
+    if _is_hidden(folder.name):
+        return False
+    nearby = itertools.chain(itertools.islice(folder.glob("*"), 100), itertools.islice(folder.glob("*/*"), 100))
+    return any(_is_image(str(path), _EXTENSIONS + _FURTHER_EXTENSIONS) for path in nearby)
 
 
 def images_under(path: Path) -> list[str]:
     """Return the path itself if it is a file, and otherwise all images in that folder and its subfolders."""
     if not path.is_dir():
         return [str(path)]
-    paths = _images_at_any_depth(path)
-    if not paths:
+    in_order = sorted(_files_in(str(path), nested=True, follow_links=True), key=Path)
+    images = [str(Path(file)) for file in in_order if _is_image(file, _EXTENSIONS + _FURTHER_EXTENSIONS)]
+    if not images:
         raise InputError(f"{path} has no images. Name files, or a folder with some.")
-    return paths
+    _warn_of_passed_over(
+        [file for file in in_order if not _is_image(file, _EXTENSIONS + _FURTHER_EXTENSIONS)], "images"
+    )
+    return images
 
 
-def open_image(path: str, upright: bool = True) -> "Image.Image":
-    """Read an image file as RGB, whatever its mode. With `upright`, a photo is turned as its EXIF data says."""
-    from PIL import Image, ImageOps
+def open_image(path: str, ranges: Mapping[str, list[float]] | None = None, upright: bool = True) -> "Image.Image":
+    """Read an image file as `pixels.read` does, with a clear error for a bad file."""
+    from PIL import Image
+
+    from harness.data.builtin import pixels
 
     try:
-        with Image.open(path) as opened:
-            image = ImageOps.exif_transpose(opened) if upright else opened
-            if image.mode.startswith("I"):  # converting 16-bit grey would clip it to white
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            return (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")
+        return pixels.read(path, ranges, _warn_of_image, upright)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as problem:
         raise InputError(f"Cannot read the image {path}: {problem}\nReplace it, or move it out.") from None
+
+
+def _warn_of_image(path: str, fault: str) -> None:
+    """Warn that an image loses content. Each epoch reads it again, so only the first few of a kind are named."""
+    kind = fault[:12]  # the words before any number
+    _times_named[kind] += 1
+    if _times_named[kind] <= _MOST_NAMED:
+        more = " Further such images are not named." if _times_named[kind] == _MOST_NAMED else ""
+        console.warn(f"{path} {fault}{more}")
 
 
 def pixels_of(image: "Image.Image", side: int) -> np.ndarray:

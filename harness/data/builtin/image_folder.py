@@ -9,7 +9,7 @@ from torch.utils.data import Dataset, default_collate
 from torchvision.transforms import v2
 
 from harness.config.groups import ImageFolder
-from harness.data.builtin import folders
+from harness.data.builtin import cells, folders, pixels
 from harness.runtime import console
 from harness.runtime.errors import InputError
 
@@ -17,54 +17,72 @@ from harness.runtime.errors import InputError
 class Pictures(Dataset):
     """This dataset reads an image file and transforms it each time that the sample is asked for."""
 
-    def __init__(self, paths: list[str], targets: list[int], transform: Callable[[Any], torch.Tensor]) -> None:
-        self.paths, self.targets, self.transform = paths, targets, transform
+    def __init__(
+        self,
+        paths: list[str],
+        targets: list[int],
+        transform: Callable[[Any], torch.Tensor],
+        ranges: pixels.Ranges | None,
+    ) -> None:
+        self.paths = paths
+        self.targets = targets
+        self.transform = transform
+        self._ranges = ranges
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        return self.transform(folders.open_image(self.paths[index])), self.targets[index]
+        return self.transform(folders.open_image(self.paths[index], self._ranges)), self.targets[index]
 
 
-def listed(root: Path) -> tuple[list[str], dict[str, tuple[list[str], list[int]]]]:
-    """Return the class names, and the `(paths, labels)` of each split that has images under `root`."""
-    listings = {name: folders.listing(root / name, nested=True) for name in ("train", "val", "test")}
-    if not listings["train"]:
+def listings(root: Path, all_formats: bool) -> dict[str, dict[str, list[str]]]:
+    """Return the image paths by class, for each of train/, val/ and test/ that has any, and warn of other folders."""
+    by_split = {name: folders.listing(root / name, True, all_formats) for name in ("train", "val", "test")}
+    if not by_split["train"]:
         raise InputError(f"{root / 'train'} has no images. Point data.root at a folder with train/<class>/ in it.")
     for misnamed in ("valid", "validation"):
-        if not listings["val"] and (root / misnamed).is_dir():
+        if not by_split["val"] and (root / misnamed).is_dir():
             raise InputError(f"{root} has a folder named {misnamed}. Rename it to val, or move it out.")
-    label_of = {class_name: label for label, class_name in enumerate(listings["train"])}
-    splits = {}
-    for name, by_class in listings.items():
-        if unknown := by_class.keys() - label_of.keys():
-            raise InputError(f"{root / name} has classes that train lacks: {console.some(sorted(unknown))}.")
-        if by_class:
-            paths = [path for class_paths in by_class.values() for path in class_paths]
-            labels = [label_of[class_name] for class_name, class_paths in by_class.items() for _ in class_paths]
-            splits[name] = paths, labels
-    return list(label_of), splits
+    read = [root / name for name in by_split if (root / name).is_dir()]
+    others = [path for path in sorted(root.iterdir()) if path.is_dir() and not any(map(path.samefile, read))]
+    if unread := [path.name for path in others if folders.has_images(path)]:
+        console.warn(f"Passing over {console.some(unread)} in {root}: only train, val and test are read.")
+    return {name: by_class for name, by_class in by_split.items() if by_class}
 
 
-def transform(options: ImageFolder, training: bool) -> Callable[[Any], torch.Tensor]:
-    """Return the function that turns a PIL image into a normalised tensor, with augmentation if it is for training."""
-    for name, values in {"mean": options.mean, "std": options.std}.items():
-        if len(values) not in (1, 3):
-            raise InputError(f"data.{name} has {len(values)} values. Give one, or three.")
-    if training and options.min_area < 1:
-        steps = [v2.RandomResizedCrop(options.size, (options.min_area, 1))]
+def labelled(folder: Path, by_class: dict[str, list[str]], classes: list[str]) -> tuple[list[str], list[int]]:
+    """Return a split's paths, and for each the position of its class among `classes`."""
+    lookup = cells.Categories(classes, ".")
+    paths: list[str] = []
+    labels: list[int] = []
+    for name, class_paths in by_class.items():
+        label = lookup.index(name)
+        if label is None:
+            unknown = [other for other in by_class if lookup.index(other) is None]
+            raise InputError(f"{folder} has classes that train lacks: {console.some(unknown)}.")
+        paths += class_paths
+        labels += [label] * len(class_paths)
+    return paths, labels
+
+
+def transform(image: pixels.Preprocessing, options: ImageFolder | None = None) -> Callable[[Any], torch.Tensor]:
+    """Return the function that turns a PIL image into a normalised tensor. With `options`, it augments as they say."""
+    interpolation = v2.InterpolationMode(image["interpolation"])
+    if options and options.min_area < 1:
+        steps = [v2.RandomResizedCrop(image["size"], (options.min_area, 1), interpolation=interpolation)]
     else:
-        steps = [v2.Resize(options.size), v2.CenterCrop(options.size)]
-    if training and options.flip:
+        resized = [image["resize"]] * (2 if image["fit"] == "squash" else 1)
+        steps = [v2.Resize(resized, interpolation), v2.CenterCrop(image["size"])]
+    if options and options.flip:
         steps.append(v2.RandomHorizontalFlip())
-    if training and options.color_jitter:
+    if options and options.color_jitter:
         strength = options.color_jitter
         steps.append(v2.ColorJitter(brightness=strength, contrast=strength, saturation=strength))
-    if training and options.rand_augment:
+    if options and options.rand_augment:
         steps.append(v2.RandAugment(magnitude=options.rand_augment))
-    steps += [v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(options.mean, options.std)]
-    if training and options.erase > 0:
+    steps += [v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(image["mean"], image["std"])]
+    if options and options.erase > 0:
         steps.append(v2.RandomErasing(options.erase))
     return v2.Compose(steps)
 

@@ -141,7 +141,7 @@ def _cut_to_rgb(path: str, image: Image.Image, warn: Warn) -> Image.Image:
     """Convert an image as older runs did: integers lose their lower 8 bits, and transparency is dropped."""
     is_transparent = _has_alpha(image) and np.asarray(image.convert("RGBA"))[..., 3].min() < 255
     if is_transparent or _deep_kind(image):
-        warn(path, "is transparent or has more than 8 bits, which this run ignores. A new data=image_folder run won't.")
+        warn(path, "is transparent or has more than 8 bits, which this run cannot read. Save it as plain RGB.")
     if image.mode.startswith("I"):
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     return (image.convert("RGBA") if "transparency" in image.info else image).convert("RGB")

@@ -5,23 +5,22 @@ import os
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import xxhash
 from torch.utils.data import default_collate
 
 from harness.config import groups, schema
 from harness.config.groups import GROUPS
-from harness.config.settings import DATA_ROOT, kind_of, options_of
+from harness.config.settings import kind_of, options_of
 from harness.data import order, sources, streams
-from harness.data.builtin import cache, cells, cifar10, fashion_mnist, features, synthetic, tables
+from harness.data.builtin import cache, cifar10, fashion_mnist, synthetic
 from harness.data.builtin.images import Images, ImageSet
 from harness.runtime import console
 from harness.runtime.errors import InputError
 from harness.runtime.seeding import Seeder
 from harness.training import targets
-from harness.training.inputs import folds
-from harness.training.inputs.description import preprocessing_in
+from harness.training.inputs import folds, preprocessing, table_splits
+from harness.training.inputs.description import CAREFUL_READING, Inherited, preprocessing_in
 from harness.training.inputs.splits import Split, Splits
 from harness.training.inputs.stream_splits import StreamSplit
 
@@ -31,8 +30,11 @@ KEPT: dict[tuple[str, str, str], tuple[ImageSet, str]] = {}
 _READERS: dict[str, Any] = {"cifar10": cifar10, "fashion_mnist": fashion_mnist}
 
 
-def load(config: schema.Config, device: torch.device, version: int) -> Splits:
-    """Load the config's data, with batches that arrive on `device`. `version` is the run's data_version."""
+def load(config: schema.Config, device: torch.device, version: int, inherited: Inherited | None = None) -> Splits:
+    """Load the config's data, with batches that arrive on `device`.
+
+    `version` is the run's data_version. `inherited` is what a trained model has learnt of columns, classes and images.
+    """
     kind = kind_of(config.data)
     options = GROUPS["data"][kind](**options_of(config.data))
     splits = Splits(kind, options.root, device, version)
@@ -40,19 +42,20 @@ def load(config: schema.Config, device: torch.device, version: int) -> Splits:
     if isinstance(options, groups.OwnData):
         _add_own(splits, options, config.seed)
     elif isinstance(options, groups.ImageFolder):
-        _add_image_folder(splits, options, config.seed)
+        _add_image_folder(splits, config, options, inherited)
         if val_fraction is None and "val" not in splits.named:
             val_fraction = 0.1
     elif isinstance(options, groups.Csv):
         classify = {"classify": True, "regress": False}.get(kind_of(config.task))
-        _add_table(splits, options, classify)
+        table_splits.add(splits, options, classify, inherited)
         val_fraction = 0  # a table's rows are held out before its encoding is learnt
     elif isinstance(options, groups.Images):
         _add_images(splits, options, config.seed)
+        splits.image = preprocessing_in(config.data)
     else:
         _add_generated(splits, options, config.seed)
-    if isinstance(options, groups.Images | groups.ImageFolder):
-        splits.image = preprocessing_in(config.data)
+    if inherited and kind not in ("csv", "image_folder"):
+        _warn_of_other_classes(splits.classes, inherited)
     if options.workers and kind not in ("custom", "image_folder"):
         console.say(f"data.workers has no effect on data={kind}, which is batched on the device.")
     if options.folds and options.val_fraction:
@@ -89,56 +92,44 @@ def _hold_out_validation(splits: Splits, fraction: float, seed: int) -> None:
     splits.named.update(train=Split(source, kept), val=Split(splits.plain_source or source, held))
 
 
-def _add_image_folder(splits: Splits, options: groups.ImageFolder, seed: int) -> None:
+def _warn_of_other_classes(classes: list[str] | None, inherited: Inherited) -> None:
+    """Warn if data that numbers its classes itself gives a number to another class than the run did."""
+    known = inherited.description.classes
+    if classes and known and classes != known[: len(classes)] and not inherited.skips_layers:
+        console.warn(
+            f"This data's classes are {console.some(classes)}, and the run's were {console.some(known)}. "
+            "They are matched by position, so give the data the run's classes in the run's order."
+        )
+
+
+def _add_image_folder(
+    splits: Splits, config: schema.Config, options: groups.ImageFolder, inherited: Inherited | None
+) -> None:
     """Add a split for each of train/, val/ and test/. Their fingerprint is a hash of the file names."""
     from harness.data.builtin import image_folder  # torchvision takes a while to import
 
     root = Path(options.root).expanduser()
-    splits.classes, listed = image_folder.listed(root)
+    listings = image_folder.listings(root, all_formats=splits.version >= CAREFUL_READING)
+    classes = list(listings["train"])
+    if inherited:
+        classes = inherited.classes_for(classes, root)
+    listed = {name: image_folder.labelled(root / name, by_class, classes) for name, by_class in listings.items()}
+    image = preprocessing.settled(config, splits.version, listed["train"][0], inherited)
+    splits.classes = classes
+    splits.image = image
 
     def source(name: str, training: bool) -> sources.SampleSource:
-        pictures = image_folder.Pictures(*listed[name], image_folder.transform(options, training))
+        transform = image_folder.transform(image, options if training else None)
+        pictures = image_folder.Pictures(*listed[name], transform, image["ranges"])
         mixes = training and (options.mixup or options.cutmix)
-        collate = image_folder.Mixing(options, len(splits.classes or ())) if mixes else None
-        return sources.DatasetSource(pictures, seed, options.workers, collate, splits.device)
+        collate = image_folder.Mixing(options, len(classes)) if mixes else None
+        return sources.DatasetSource(pictures, config.seed, options.workers, collate, splits.device)
 
     for name, (paths, _) in listed.items():
         splits.add(name, source(name, training=name == "train"))
         names = "\n".join(Path(path).relative_to(root.absolute()).as_posix() for path in paths)
         splits.fingerprint[f"files in {name}/"] = f"{len(paths)} ({xxhash.xxh32_hexdigest(os.fsencode(names))})"
     splits.plain_source = source("train", training=False)
-
-
-def _add_table(splits: Splits, options: groups.Csv, classify: bool | None) -> None:
-    """Add the splits of a CSV file. If `classify` is None, the target column decides whether it has classes."""
-    path = Path(options.path.replace(DATA_ROOT, options.root)).expanduser()
-    table = tables.read(path, [options.target], options.encoding, options.decimal)
-    if unknown := [name for name in (*options.drop, *options.categorical) if name not in table.columns]:
-        raise InputError(f"{path} has no column {console.some(unknown)}. It has: {console.some(table.columns, 40)}.")
-    names = [name for name in table.columns if name not in (options.target, *options.drop)]
-    if not names:
-        raise InputError(f"No column of {path} is left to predict from. Shorten data.drop.")
-    rows = {"train": np.arange(len(table.rows))}
-    for name, fraction in {"test": options.test_fraction, "val": 0 if options.folds else options.val_fraction}.items():
-        if fraction:
-            kept, held = order.hold_out(len(rows["train"]), fraction, 0, False)
-            rows.update({"train": rows["train"][kept], name: rows["train"][held]})
-    splits.text = table
-    splits.table = {"target": options.target, "target_unit": "", "decimal": table.decimal, "delimiter": None}
-    splits.table["missing"] = list(cells.MISSING)
-    labels, splits.classes = features.targets(table, options.target, options.target in options.categorical or classify)
-    if options.folds:
-        classes = labels.numpy()[rows["train"]] if splits.classes else None
-        kept, held = folds.divide(len(rows["train"]), options.folds, options.fold or 0, classes)
-        rows.update(train=rows["train"][kept], val=rows["train"][held])
-    splits.encoding = features.fit(table, names, options.categorical, rows["train"])
-    inputs = features.inputs(table, splits.encoding)
-    if not splits.classes:
-        quantities = labels.double().numpy()[rows["train"]]
-        splits.target_scale = [float(quantities.mean()), float(quantities.std()) or 1.0]
-    splits.fingerprint["content"] = features.fingerprint(table, splits.encoding, labels)
-    source = sources.TensorSource(inputs.to(splits.device), labels.to(splits.device))
-    splits.named.update({name: Split(source, chosen) for name, chosen in rows.items()})
 
 
 def _add_generated(splits: Splits, options: Any, seed: int) -> None:

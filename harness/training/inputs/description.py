@@ -5,7 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from harness.checkpoint.notes import Notes
+from harness.config.schema import Config
+from harness.config.settings import kind_of, with_defaults
 from harness.data.builtin import cells, cifar10, fashion_mnist
+from harness.runtime import console
+from harness.runtime.errors import InputError
+
+CAREFUL_READING = 3  # the run.data_version from which amounts, dates, totals and deep or transparent images are read
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,46 @@ class Description:
         if kind in ("image_folder", "cifar10", "fashion_mnist") and not fields["image"]:
             fields["image"] = preprocessing_in(data_settings)
         return Description(**fields)
+
+
+@dataclass(frozen=True)
+class Inherited:
+    """This record holds what a trained model learnt about its data, by which other data is to be read for it."""
+
+    description: Description
+    settings: dict[str, Any]  # the `data.*` settings of its run
+    is_binding: bool = True  # False for `init_from`, which may learn anew what does not suit its data
+    skips_layers: bool = False  # whether `init_skip` leaves room for other columns or classes
+
+    @staticmethod
+    def of(notes: Notes, config: Config, is_binding: bool = True) -> "Inherited | None":
+        """Return what a checkpoint has learnt, or None if it has noted nothing or had another kind of data."""
+        settings = notes.recipe.get("data")
+        if not notes.description or not isinstance(settings, dict) or kind_of(settings) != kind_of(config.data):
+            return None
+        settings = with_defaults({"data": settings})["data"]
+        skips_layers = not is_binding and bool(config.init_skip)
+        return Inherited(Description.of(notes.description, settings), settings, is_binding, skips_layers)
+
+    def classes_for(self, names: list[str], path: object) -> list[str]:
+        """Return the class of each model output, for the data at `path`, which has the classes `names`.
+
+        They are the run's classes in the run's order, unless `init_from` is about to learn others.
+        """
+        known = self.description.classes
+        if not known:
+            return names
+        lookup = cells.Categories(known, ".")
+        indices = {name: lookup.index(name) for name in names}
+        unknown = [name for name, index in indices.items() if index is None]
+        if not unknown and (not self.skips_layers or len(set(indices.values())) == len(known)):
+            return known
+        fault = f"{path} has classes that the run lacks: {console.some(unknown)}. It has {console.some(known)}."
+        if self.is_binding:
+            raise InputError(f"{fault} Remove them, or train a new last layer with init_from= and init_skip=.")
+        if not self.skips_layers:
+            console.warn(f"{fault} Its last layer no longer suits them: name that in init_skip=.")
+        return names
 
 
 def preprocessing_in(data_settings: Mapping[str, Any]) -> dict[str, Any]:

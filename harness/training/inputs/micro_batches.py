@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,6 +22,35 @@ class MicroBatch(NamedTuple):
 
 MicroBatches = list[MicroBatch]  # one rank's share of one batch
 Cutter = Callable[[slice], list[tuple[slice, float]]]  # from a batch's span to each micro-batch's span and weight
+
+
+_MOST_DROPPED = 256  # how many samples in a row a collate function may drop at the start of the data
+
+
+def first_batch(batch_of: Callable[[int], Any], count: int) -> Any:
+    """Return `batch_of(count)`, a batch of the data's first samples, or a larger one if that leaves no sample.
+
+    A collate function that drops bad samples fails in its own way when none is left, or gives an empty batch.
+    """
+    size = count
+    while size < _MOST_DROPPED:
+        try:
+            batch = batch_of(size)
+        except (LookupError, ValueError, TypeError, RuntimeError):
+            batch = None  # if the cause is another, it comes up again below
+        if not _is_empty(batch):
+            return batch
+        size *= 2
+    return batch_of(size)
+
+
+def _is_empty(batch: Any) -> bool:
+    """Return whether a batch is None, or has nothing but empty parts."""
+    if isinstance(batch, Mapping):
+        return all(map(_is_empty, batch.values()))
+    if isinstance(batch, list | tuple):
+        return all(map(_is_empty, batch))
+    return batch is None or getattr(batch, "shape", ())[:1] == (0,)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,12 +12,13 @@ import numpy as np
 import torch
 
 from harness.data import order, signature, sources
-from harness.data.builtin import cells, tables
+from harness.data.builtin import cells
 from harness.data.builtin.images import Images
+from harness.data.builtin.tabular.tables import Table
 from harness.runtime.errors import InputError
 from harness.training import tasks
 from harness.training.inputs.description import Description
-from harness.training.inputs.micro_batches import MicroBatches, MicroBatching
+from harness.training.inputs.micro_batches import MicroBatches, MicroBatching, first_batch
 from harness.training.inputs.stream_splits import StreamSplit
 
 SIGNED_SAMPLES = 8
@@ -58,8 +60,8 @@ class Split:
         return self.load(micro_batching, order.in_order(len(self)), spans, None)
 
     def first(self, count: int) -> Any:
-        """Return one batch of the split's first `count` samples."""
-        return next(self.source.batches(self.indices, [slice(0, count)], None))
+        """Return one batch of the split's first `count` samples, or of more if the collate function drops those."""
+        return first_batch(lambda size: next(self.source.batches(self.indices, [slice(0, size)], None)), count)
 
 
 class Origin(NamedTuple):
@@ -85,7 +87,7 @@ class Splits:
     target_scale: list[float] | None = None
     table: dict[str, Any] | None = None
     image: dict[str, Any] | None = None
-    text: tables.Table | None = None  # the cells of the CSV file
+    text: Table | None = None  # the cells of the CSV file
     named: dict[str, Any] = field(default_factory=dict)
     plain_source: sources.SampleSource | None = None  # the training data as validation reads it, if that differs
 
@@ -185,6 +187,11 @@ class Splits:
         labels = self._labels(self.train) if known is None else np.asarray(known)[np.asarray(self.train.indices)]
         if labels.ndim != 1 or labels.dtype.kind not in "iub":
             raise InputError("data.sampler needs one class for each sample, and this data has none. Use shuffle.")
+        if len(labels) != len(self.train):
+            raise InputError(
+                "data.sampler needs each sample's class, and the collate function drops some samples. "
+                "Give the dataset a list of all their classes, named `targets`."
+            )
         return labels
 
     def _labels(self, split: Split) -> np.ndarray:
@@ -193,7 +200,9 @@ class Splits:
             raise InputError("This data cannot be searched for its classes. Give it a list of them, named `classes`.")
         if tensors := getattr(split.source, "tensors", None):
             return tensors[1].cpu().numpy()[np.asarray(split.indices)]
-        batches = split.source.batches(split.indices, order.Batching(len(split), 256).spans(), None)
+        # The spans are of one size, since a short last one might hold only samples that the collate function drops.
+        edges = np.linspace(0, len(split), 2 + len(split) // 256).astype(int).tolist()
+        batches = split.source.batches(split.indices, itertools.starmap(slice, itertools.pairwise(edges)), None)
         parts = [tasks.target_of(batch).cpu() for batch in batches]
         if parts[0].dim() != 1:
             parts = [part.flatten()[None, :].amax(1, keepdim=True) for part in parts]

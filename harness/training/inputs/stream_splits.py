@@ -15,7 +15,7 @@ from harness.data.streams import Stream
 from harness.runtime.errors import InputError
 from harness.runtime.hardware import capabilities
 from harness.runtime.seeding import Seeder, generators_in, preserved
-from harness.training.inputs.micro_batches import Cutter, MicroBatch, MicroBatches, MicroBatching
+from harness.training.inputs.micro_batches import Cutter, MicroBatch, MicroBatches, MicroBatching, first_batch
 
 
 @dataclass
@@ -35,8 +35,12 @@ class StreamSplit:
 
     def first(self, count: int) -> Any:
         """Return one batch of the stream's first `count` samples."""
-        unshuffled = dataclasses.replace(self.stream, batch_size=count, window=None, workers={})
-        return transfer.moved(next(unshuffled(0, 0, None)).batch, self.device)
+
+        def batch_of(size: int) -> Any:
+            unshuffled = dataclasses.replace(self.stream, batch_size=size, window=None, workers={})
+            return next(unshuffled(0, 0, None)).batch
+
+        return transfer.moved(first_batch(batch_of, count), self.device)
 
     def starts_anew(self) -> bool:
         """Return whether reading the stream twice gives the same first sample."""

@@ -1,8 +1,10 @@
 """This module implements `eval`, which computes the metrics of saved weights outside any run."""
 
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from harness.checkpoint.foreign import layouts
@@ -14,11 +16,17 @@ from harness.runtime.hardware import devices
 from harness.runtime.heartbeat import Heartbeat
 from harness.runtime.ranks import Ranks
 from harness.training import build, preflight
+from harness.training.inputs.description import Inherited
 from harness.training.saved.weights import load_for_evaluation, load_weights
 
 
-def evaluate_checkpoint(config: Config, source: Path | CheckpointReader) -> dict[str, float]:
-    """Return the validation and test metrics of a checkpoint's model and EMA, or of another program's file."""
+def evaluate_checkpoint(
+    config: Config, source: Path | CheckpointReader, inspect: Callable[[build.Parts], None] | None = None
+) -> dict[str, float]:
+    """Return the validation and test metrics of a checkpoint's model and EMA, or of another program's file.
+
+    `inspect` is called once, while the model has the weights that were trained and not their average.
+    """
     config = dataclasses.replace(config, strategy="single", ipex=False)
     device = preflight.device_for(config, Ranks(), Heartbeat())
     config = preflight.with_precision(config, device)
@@ -28,7 +36,7 @@ def evaluate_checkpoint(config: Config, source: Path | CheckpointReader) -> dict
         entries["_ema"] = "ema"
     metrics: dict[str, float] = {}
     with devices.numerics(config.trainer.deterministic, preflight.threads(config, device, {}, Ranks())):
-        parts = build.parts(config, device)
+        parts = parts_for(config, device, source)
         task = parts.task
         if not hasattr(task, "evaluate"):
             raise InputError("The task has no evaluate method, so there is nothing to evaluate. Give it one.")
@@ -44,7 +52,15 @@ def evaluate_checkpoint(config: Config, source: Path | CheckpointReader) -> dict
             evaluator = parts.evaluator({suffix: task_module})
             for name in split_names:
                 metrics |= evaluator.on(name)
+            if inspect and entry == "model":
+                inspect(parts)
     return metrics
+
+
+def parts_for(config: Config, device: torch.device, source: Path | CheckpointReader) -> build.Parts:
+    """Return the config's objects, with data that is read by the checkpoint's columns, classes and preprocessing."""
+    inherited = None if isinstance(source, Path) else Inherited.of(source.manifest.notes, config)
+    return build.parts(config, device, inherited=inherited)
 
 
 def _load(model: nn.Module, source: Path | CheckpointReader, entry: str) -> None:

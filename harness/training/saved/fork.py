@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from harness.checkpoint import manifest, optimizers, store
+from harness.checkpoint.foreign import layouts
 from harness.checkpoint.foreign.layouts import Foreign
+from harness.checkpoint.notes import Notes
 from harness.checkpoint.reader import CheckpointReader
 from harness.checkpoint.state import State
 from harness.config.schema import Config
@@ -17,8 +19,9 @@ from harness.record.folder import RunFolder
 from harness.runtime import console, urls
 from harness.runtime.errors import InputError
 from harness.training.ema import FP32_ENTRY
+from harness.training.inputs.description import Inherited
 from harness.training.inputs.samplers import SAMPLER_ENTRY
-from harness.training.saved import fork_optimizer, match_parameters
+from harness.training.saved import choose, fork_optimizer, match_parameters
 from harness.training.saved.weights import load_shared_keys, load_weights
 
 
@@ -28,9 +31,11 @@ class Parent(abc.ABC):
     step = 0  # at which the new run starts
     keeps_schedule = False  # whether the scheduler takes the parent's state, in place of being stepped up to `step`
 
-    def __init__(self, config: Config, path: str | Path) -> None:
+    def __init__(self, config: Config, path: str | Path, notes: Notes | None) -> None:
         self._config = config
         self._path = path
+        # How the parent read its data, if it is one of the trainer's checkpoints.
+        self.inherited = Inherited.of(notes, config, is_binding=bool(config.fork)) if notes else None
         self._restored: list[str] = []
         self._lacked: list[str] = []
         self._unused: list[str] = []
@@ -100,7 +105,9 @@ class _Checkpoint(Parent):
         self._manifest = saved.manifest
         self.step = self._manifest.step
         is_local = saved.folder and not urls.is_url(config.fork) and config.fork_step is None
-        super().__init__(config, str(saved.folder) if is_local else f"{config.fork} at step {self.step}")
+        super().__init__(
+            config, str(saved.folder) if is_local else f"{config.fork} at step {self.step}", saved.manifest.notes
+        )
         self._unused = [name for name in self._manifest.kinds if not name.startswith("_") and name != FP32_ENTRY]
         notes = self._manifest.notes
         if config.data["val_fraction"] and notes.seed != config.seed:
@@ -153,8 +160,8 @@ class _Checkpoint(Parent):
 class _File(Parent):
     """This parent is another program's checkpoint, or the weights alone of any checkpoint."""
 
-    def __init__(self, config: Config, path: str, content: Foreign) -> None:
-        super().__init__(config, path)
+    def __init__(self, config: Config, path: str, content: Foreign, notes: Notes | None) -> None:
+        super().__init__(config, path, notes)
         self._content = content
         self._rename: Callable[[str], str] = str  # from the file's keys to the model's, once the model is loaded
         self._optimizers = dict(content.optimizers) if config.fork else {}  # those that are not taken yet
@@ -269,7 +276,10 @@ def open_parent(config: Config, folder: RunFolder) -> Parent | None:
         return None
     if config.fork_step is not None:  # the launcher has found or recomputed that step
         path = str(store.path_of(RunFolder(folder.fork_source).checkpoints, config.fork_step))
-    source = fork_optimizer.read(path, weights_only=not config.fork)
-    if isinstance(source, Foreign):
-        return _File(config, path, source)
-    return _Checkpoint(config, source)
+    checkpoint = choose.checkpoint_at(path)
+    if checkpoint is None:
+        return _File(config, path, layouts.read(Path(path).expanduser()), None)
+    notes = checkpoint.manifest.notes
+    if config.fork and notes.optimizer:  # only the trainer notes these settings
+        return _Checkpoint(config, checkpoint)
+    return _File(config, path, layouts.of_checkpoint(checkpoint, not config.fork), notes)

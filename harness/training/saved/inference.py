@@ -1,5 +1,6 @@
 """This module puts a trained model to use, for `harness.load` and for `predict`."""
 
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from harness.config.schema import Config
 from harness.config.settings import is_own_loop, kind_of, options_of
 from harness.config.validate import validate
 from harness.data import transfer
-from harness.data.builtin import cifar10, fashion_mnist, features, folders, tables
+from harness.data.builtin import folders
 from harness.data.builtin.images import Images, Labelled
 from harness.record import edited_code, recipe
 from harness.remote import locate
@@ -24,6 +25,7 @@ from harness.runtime import console, seeding
 from harness.runtime.errors import InputError
 from harness.runtime.hardware import devices
 from harness.training import build, tasks
+from harness.training.inputs import table_splits
 from harness.training.inputs.description import Description
 from harness.training.saved import choose, weights
 
@@ -78,25 +80,20 @@ def trained(path: str | os.PathLike[str], best: bool, ema: bool, device: str) ->
     return Trained(model.to(target_device).eval(), config, description, target_device)
 
 
-def predict(run: Trained, paths: Sequence[Path]) -> Iterator[list[Any]]:
+def predict(
+    run: Trained, paths: Sequence[Path], text_encoding: str | None = None, decimal: str | None = None
+) -> Iterator[list[Any]]:
     """Yield the lines of a table of predictions: a header, and then one line for each image or CSV row."""
-    kind = kind_of(run.config.data)
     classes = run.data.classes
-    options = GROUPS["data"][kind](**options_of(run.config.data))
-    if isinstance(options, groups.Csv):
-        header = ["file", "row", "prediction"]
-        batches = _rows(run, options, paths)
-    elif isinstance(options, groups.Images | groups.ImageFolder):
-        header = ["file", "prediction"]
-        batches = _images(run, options, paths)
-    else:
-        raise InputError(f"predict cannot know how to prepare inputs for data={kind}. In Python, use harness.load.")
+    batches = inputs(run, paths, text_encoding, decimal)
+    first = next(batches)  # so that no header is written for a file that cannot be read
+    header = ["file", "row", "prediction"] if run.data.table else ["file", "prediction"]
     if classes:
         header += ["probability", *(f"p({name})" for name in classes)]
     yield header
     with torch.no_grad():
-        for origins, inputs in batches:
-            outputs = tasks.logits_of(run.model(transfer.tensor_to(inputs, run.device))).float().cpu()
+        for origins, batch in itertools.chain([first], batches):
+            outputs = tasks.logits_of(run.model(transfer.tensor_to(batch, run.device))).float().cpu()
             if classes:  # a model may have more outputs than the data has classes
                 outputs = outputs[:, : len(classes)].softmax(1)
             for origin, values in zip(origins, outputs, strict=True):
@@ -107,30 +104,55 @@ def predict(run: Trained, paths: Sequence[Path]) -> Iterator[list[Any]]:
                     yield [*origin, *numbers]
 
 
-def _rows(run: Trained, options: groups.Csv, paths: Sequence[Path]) -> Iterator[_Inputs]:
+def inputs(
+    run: Trained, paths: Sequence[Path], text_encoding: str | None = None, decimal: str | None = None
+) -> Iterator[_Inputs]:
+    """Return the batches of the model's inputs for images or CSV files, each after its samples' files and rows.
+
+    `text_encoding` and `decimal` are for CSV files that were saved in another way than the run's own.
+    """
+    kind = kind_of(run.config.data)
+    options = GROUPS["data"][kind](**options_of(run.config.data))
+    if isinstance(options, groups.Csv):
+        return _rows(run, options.batch_size, paths, text_encoding or options.encoding, decimal)
+    if not isinstance(options, groups.Images | groups.ImageFolder):
+        raise InputError(f"predict cannot know how to prepare inputs for data={kind}. In Python, use harness.load.")
+    if text_encoding or decimal:
+        raise InputError("--encoding and --decimal are for tables, and this run takes images. Drop them.")
+    return _images(run, options, paths)
+
+
+def _rows(
+    run: Trained, batch_size: int, paths: Sequence[Path], text_encoding: str, decimal: str | None
+) -> Iterator[_Inputs]:
     """Yield the rows of CSV files in batches, encoded as the run's training rows were."""
-    encoding = run.data.encoding or {}
     for path in paths:
-        table = tables.read(path, list(encoding), options.encoding, options.decimal, alone=len(encoding) == 1)
-        inputs = features.inputs(table, encoding)
-        for start in range(0, len(inputs), options.batch_size):
-            span = slice(start, start + options.batch_size)
-            yield [[str(path), row] for row in table.rows[span]], inputs[span]
+        try:
+            table, encoded = table_splits.read_as_run(path, run.data, text_encoding, decimal)
+        except InputError as problem:  # predict takes these two as flags
+            message = str(problem).replace("data.encoding=", "--encoding=")
+            raise InputError(message.replace("\"data.decimal=','\"", "--decimal=,")) from None
+        for start in range(0, len(table.rows), batch_size):
+            span = slice(start, start + batch_size)
+            yield [[str(path), row] for row in table.rows[span]], encoded.dense(span)
 
 
 def _images(run: Trained, options: Any, paths: Sequence[Path]) -> Iterator[_Inputs]:
     """Yield the images at or under the paths in batches, prepared as the run's validation images were."""
+    image = run.data.image
+    assert image is not None
     listed = [file for path in paths for file in folders.images_under(path)]
     for start in range(0, len(listed), options.batch_size):
         chosen = listed[start : start + options.batch_size]
+        opened = (folders.open_image(file, image["ranges"]) for file in chosen)
         if isinstance(options, groups.ImageFolder):
             from harness.data.builtin import image_folder  # torchvision takes a while to import
 
-            prepare = image_folder.transform(options, training=False)
-            inputs = torch.stack([prepare(folders.open_image(file)) for file in chosen])
+            batch = torch.stack(list(map(image_folder.transform(image), opened)))
         else:
-            side, mode = (cifar10.SIDE, "RGB") if kind_of(run.config.data) == "cifar10" else (fashion_mnist.SIDE, "L")
-            pixels = np.stack([folders.pixels_of(folders.open_image(file).convert(mode), side) for file in chosen])
+            pixels = np.stack(
+                [folders.pixels_of(picture.convert(image["mode"]), image["resize"]) for picture in opened]
+            )
             source = Images(Labelled(pixels, np.zeros(len(chosen))), options, 0, devices.CPU)
-            inputs = next(source.batches(np.arange(len(chosen)), [slice(None)], None))[0]
-        yield [[file] for file in chosen], inputs
+            batch = next(source.batches(np.arange(len(chosen)), [slice(None)], None))[0]
+        yield [[file] for file in chosen], batch
