@@ -56,6 +56,7 @@ eval:
   test: true            # evaluate on the test split too; it never picks a checkpoint
   patience: null        # finish after this many evaluations without a new best
   metrics: null         # by name: the _target_ and arguments of an object such as torchmetrics'
+  samples: true         # log the pictures or text of a task that draws samples
 
 log:
   progress: true

@@ -217,13 +217,20 @@ def _test_metrics(run):
     return [row for row in curve if len(row) > 1 and row["step"] not in earlier_ends]
 
 
-def assert_same(run, other):
-    """Assert equal bits in all training, and in every evaluation, the best record and the patience count."""
+def assert_same(run, other, added=()):
+    """Assert equal bits in all training, and in every evaluation, the best record and the patience count.
+
+    `added` names the metrics that only `run` has, because a release that lacked them trained `other`.
+    """
+
+    def without_added(scores):
+        return {key: value for key, value in scores.items() if key.rpartition("/")[2] not in added}
+
     assert_same_training(run, other)
-    assert _curve(run, "step", "val") == _curve(other, "step", "val")
-    assert _test_metrics(run) == _test_metrics(other)
+    assert list(map(without_added, _curve(run, "step", "val"))) == _curve(other, "step", "val")
+    assert list(map(without_added, _test_metrics(run))) == _test_metrics(other)
     notes, other_notes = manifest(run)["notes"], manifest(other)["notes"]
-    assert notes["scores"] == other_notes["scores"]
+    assert without_added(notes["scores"]) == other_notes["scores"]
     assert notes["best"] == other_notes["best"]
     if "since_best" in other_notes:  # the first release had no patience
         assert notes["since_best"] == other_notes["since_best"]

@@ -10,8 +10,10 @@ import subprocess
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 from forking import Server
+from PIL import Image
 
 from harness.config.settings import CONF
 
@@ -143,7 +145,40 @@ def test_a_shipped_experiment_has_the_releases_bits(experiment, release):
     recipe = train(f"experiment={experiment}", *size)
     release.old(*recipe, "run.dir=old")
     release.new(*recipe, "run.dir=new")
-    assert_same("new", "old")
+    assert_same("new", "old", added=("mae", "rmse"))
+
+
+def untidy_table():
+    """Write a table that a new run reads in another way than the release did, and return its settings."""
+    lines = [f"{row % 7}.5,{row % 3}{'.0' * (row % 2)},2024-01-0{1 + row % 4},0{row % 2}" for row in range(40)]
+    Path("t.csv").write_text("\n".join(["size,branch,day,kind", *lines, "135,Total,,1"]))
+    return "data=csv", "data.path=t.csv", "data.target=kind", "data.categorical=[branch]"
+
+
+def untidy_images():
+    """Write transparent and 16-bit images and a .jfif, which a new run reads in another way than the release did."""
+    noise = np.random.RandomState(0)
+    for name in ("cat", "dog"):
+        (folder := Path("data/train", name)).mkdir(parents=True)
+        for number in range(5):
+            Image.fromarray(noise.randint(256, size=(9, 12, 4), dtype=np.uint8)).save(folder / f"clear{number}.png")
+            Image.fromarray(noise.randint(4096, size=(9, 12), dtype=np.uint16)).save(folder / f"deep{number}.png")
+        Image.new("RGB", (9, 9)).save(folder / "more.jfif")
+    return "data=image_folder", "data.size=8"
+
+
+@since_second
+@pytest.mark.parametrize("write_data", [untidy_table, untidy_images])
+def test_a_released_run_on_the_users_files_resumes_and_evaluates_by_its_own_rules(write_data, release):
+    command = train(*write_data(), "data.batch_size=4", "model.hidden=[4]", "trainer.max_steps=8")
+    release.old(*command, "run.dir=old")
+    release.old(*command, "run.dir=paused", "trainer.stop_at=3")
+    release.new(*command, "run.dir=paused")
+    assert_same("paused", "old")
+    assert release.new("eval", "old", "--json").json["val/loss"] == column("old", "val/loss")[-1]
+    inputs = "t.csv" if write_data is untidy_table else "data/train/cat/clear0.png"
+    before, now = (run("predict", "old", inputs).stdout.splitlines() for run in (release.old, release.new))
+    assert len(now) > 1 and now[:41] == before[:41]
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,12 @@ def prepare(path: str, preprocessing: Preprocessing) -> np.ndarray:
 
 
 def read(path: str, ranges: Ranges | None, warn: Warn = _python_warning, upright: bool = True) -> Image.Image:
-    """Read an image file as RGB, and warn if that loses content. With `upright`, it is turned as its EXIF data says."""
+    """Read an image file as RGB, and warn if that loses content. With `upright`, it is turned as its EXIF data says.
+
+    `ranges` gives the values that become black and white in grey images of more than 8 bits, as in
+    `{"integer": [0, 4095]}`. None asks for the reading of older runs, which keeps only the upper 8 of 16 bits and
+    drops transparency.
+    """
     with Image.open(path) as opened:
         has_deep_colour = opened.mode.startswith("RGB") and any(";16" in str(tile[3]) for tile in opened.tile)
         if getattr(opened, "is_animated", False) and opened.format != "MPO":  # a camera's further frames are previews

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from harness.checkpoint.reader import CheckpointReader
 from harness.config import groups
 from harness.config.groups import GROUPS
 from harness.config.schema import Config
@@ -20,6 +21,7 @@ from harness.data import transfer
 from harness.data.builtin import folders
 from harness.data.builtin.images import Images, Labelled
 from harness.record import edited_code, recipe
+from harness.record.folder import RunFolder
 from harness.remote import locate
 from harness.runtime import console, seeding
 from harness.runtime.errors import InputError
@@ -57,13 +59,18 @@ def trained(path: str | os.PathLike[str], best: bool, ema: bool, device: str) ->
     if best:
         path = choose.best_run_at(os.fspath(path))
     source = choose.checkpoint_at(os.fspath(path), best)
-    target_device = devices.resolve(device)
     folder = None if source is None else locate.run_around(path)
     if source is None or folder is None:
         raise InputError(f"{path} is neither a run nor a checkpoint inside one. Name one of those.")
+    return of_checkpoint(source, folder, ema, device)
+
+
+def of_checkpoint(source: CheckpointReader, folder: RunFolder, ema: bool, device: str) -> Trained:
+    """Build the model of the run in `folder`, and load a checkpoint's weights, or with `ema` their average."""
+    target_device = devices.resolve(device)
     settings = recipe.settings_of(folder)
     if is_own_loop(settings):
-        command = console.command("export", path, "-o", "model.safetensors")
+        command = console.command("export", folder, "-o", "model.safetensors")
         raise InputError(f"Only its script knows how to build the model of {folder}. For its weights: {command}")
     if ema and "ema" not in source.kinds:
         raise InputError(f"{folder} has no EMA weights. Train with trainer.ema=0.999, or do not ask for them.")
