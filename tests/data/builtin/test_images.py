@@ -20,7 +20,9 @@ def images(**changes):
         "std": [0.5],
         **changes,
     }
-    unused = dict.fromkeys(["batch_size", "drop_last", "val_fraction", "root", "workers", "url", "sampler"])
+    unused = dict.fromkeys(
+        ["batch_size", "drop_last", "val_fraction", "root", "workers", "url", "sampler", "folds", "fold"]
+    )
     return Images(Labelled(PIXELS, LABELS), groups.Images(**options, **unused), 0, torch.device("cpu"))
 
 
