@@ -49,7 +49,7 @@ lint: .venv/installed
 	touch $@
 
 .venv/installed: pyproject.toml
-	$(PYTHON) install.py --venv .venv --extras dev,sweeps,ecosystem,mirror,mlflow,wandb
+	$(PYTHON) install.py --venv .venv --extras dev,sweeps,ecosystem,mirror,mlflow,onnx,wandb
 	touch $@ .venv/installed-for-training
 
 # uv unpacks torch's gigabytes faster than pip. The tests find the harness itself in this folder.

@@ -22,9 +22,9 @@ COMMANDS = {
     "drill": "find out whether a configuration, or a script, resumes exactly",
     "reproduce": "train a run again from its own record, and compare",
     "report": "draw curves and seams as .html or .png",
-    "eval": "evaluate a checkpoint",
+    "eval": "evaluate a checkpoint, and show what it gets wrong",
     "predict": "predict for images or a table with a run's model",
-    "export": "write a checkpoint as .safetensors or .pt",
+    "export": "write a checkpoint as .safetensors or .pt, or a model to hand over as ONNX, .pt2 or pretrained",
     "doctor": "list devices and what to install, or test that runs resume on one",
 }
 

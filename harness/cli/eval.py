@@ -2,9 +2,13 @@
 
 A run brings its own config, and overrides apply on top. For any other file of weights, name the
 experiment that has its model and data.
+
+--errors also writes a page that shows what the model gets wrong: the confusion matrix, each class's
+precision and recall, or predicted against true values, and the worst samples.
 """
 
 import argparse
+import functools
 import logging
 from pathlib import Path
 
@@ -23,11 +27,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     configuring.add_arguments(parser)
     choosing.add_arguments(parser)
     parser.add_argument("--json", action="store_true")
+    parser.add_argument("--errors", action="store_true", help="write a page of what the model gets wrong")
+    parser.add_argument("-o", "--output", metavar="FILE.html", help="where that page goes (default: errors.html)")
+    parser.add_argument("--split", choices=["val", "test", "train"], help="what that page is of (default: val)")
 
 
 def run(arguments: argparse.Namespace) -> int:
     choosing.settle_path(arguments)
     path = Path(arguments.path).expanduser()
+    errors_page = _errors_page(arguments)
     owner = locate.run_around(arguments.path, Wanted(code=True))
     base = trainer_settings(owner) if owner and not is_own_loop(recipe.settings_of(owner)) else None
     config = configuring.composer(arguments, base).config(arguments.overrides)
@@ -41,8 +49,14 @@ def run(arguments: argparse.Namespace) -> int:
 
     with console.showing(logging.WARNING if arguments.json else logging.INFO), choosing.chosen(arguments) as checkpoint:
         code_record.use(owner if config.code == "recorded" else None)
+        title = f"{owner}, step {checkpoint.manifest.step}" if owner and checkpoint else str(path)
+        write_page = None
+        if errors_page:
+            from harness.evidence.errors import page
+
+            write_page = functools.partial(page.write, split=arguments.split, title=title, output=errors_page)
         try:
-            scores = eval_checkpoint.evaluate_checkpoint(config, checkpoint or path)
+            scores = eval_checkpoint.evaluate_checkpoint(config, checkpoint or path, write_page)
         finally:  # an edit is also the likely cause if the weights no longer fit
             if owner and checkpoint:
                 remedy = None if config.code == "recorded" else "Add code=recorded for the run's own."
@@ -50,6 +64,20 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         printing.as_json({"step": checkpoint.manifest.step if checkpoint else None, **scores})
     else:
-        console.say(f"{owner}, step {checkpoint.manifest.step}" if owner and checkpoint else str(path))
+        console.say(title)
         printing.table([["metric", "value"], *([key, f"{value:.6g}"] for key, value in scores.items())])
+        if errors_page:
+            console.say(f"Wrote {errors_page}.")
     return 0
+
+
+def _errors_page(arguments: argparse.Namespace) -> Path | None:
+    """Return the file for the page of errors, or None if no page is asked for."""
+    if not arguments.errors:
+        if arguments.output or arguments.split:
+            raise InputError("--output and --split are for the page of errors. Add --errors, or drop them.")
+        return None
+    output = Path(arguments.output or "errors.html").expanduser()
+    if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
+        raise InputError(f"Cannot write the page to {output}. Name a file that ends in .html.")
+    return output

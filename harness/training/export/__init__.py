@@ -1,0 +1,1 @@
+"""This package implements `export --format`: a folder with a model that works without the harness."""
