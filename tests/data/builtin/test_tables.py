@@ -129,6 +129,7 @@ def test_what_cannot_be_read_is_named(content, message):
         (table(id=range(60)), "id counts the rows"),
         (table(region=["EU", "NA"]), "NA counts as missing"),
         (table(colour=["red", "Red"]), "kept apart: 'Red' and 'red'"),
+        (table(colour=["red", "red."]), "kept apart: 'red' and 'red.'"),
         (table(weight=[1, 2], note=["", ""]), "note of t.csv is empty"),
         (table(time=[f"{hour}:30" for hour in range(12)]), "Each is read as a category"),
         (table(net=["4G", "5G"] * 4), "Each is read as a category"),

@@ -112,12 +112,12 @@ def _categories(table: Table, name: str, training: np.ndarray) -> list[str]:
 
 
 def warn_of_look_alikes(table: Table, name: str, levels: list[str]) -> None:
-    """Warn of categories that differ only in case, in spaces or in how they spell a number, as Red and red do."""
+    """Warn of categories that differ only in case, spaces, a final period or a number's spelling, as Red and red do."""
     alike: dict[str | float, list[str]] = {}
     for level in levels:
         value = cells.number(level, ".")
         is_exact = value is not None and abs(value) < 2**53
-        folded = re.sub(r"\s+", " ", unicodedata.normalize("NFKC", level).casefold())
+        folded = re.sub(r"\s+", " ", unicodedata.normalize("NFKC", level).casefold()).rstrip(" .,;:\0")
         alike.setdefault(value if value is not None and is_exact else folded, []).append(level)
     if groups := [" and ".join(map(repr, group)) for group in alike.values() if len(group) > 1]:
         console.warn(

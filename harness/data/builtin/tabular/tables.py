@@ -167,7 +167,9 @@ def _find_header(path: Path, text: str, known: Collection[str], alone: bool) -> 
         except InputError as problem:  # under the wrong delimiter, a sound file's quotes may not pair up
             failure = failure or problem
     if not readings:
-        likeliest = max(text.splitlines()[:5], key=lambda line: sum(map(line.count, _DELIMITERS)), default="")
+        first_lines = text.splitlines()[:5]
+        in_other_case = [line for line in first_lines if any(name.lower() in line.lower() for name in known)]
+        likeliest = max(in_other_case or first_lines, key=lambda line: sum(map(line.count, _DELIMITERS)), default="")
         raise failure or InputError(
             f"No row of {path} names the column {console.some(known, 3)} among others. It has: {likeliest[:200]}"
         )
