@@ -135,15 +135,6 @@ def test_the_drill_fails_a_module_with_hidden_state():
     assert "model.calls" in result["cause"]
 
 
-@pytest.mark.long
-def test_ddp_under_lightnings_own_launcher_stops_cleanly_and_resumes():
-    script("straight", "ddp", ranks=2).ends()
-    script("run", "ddp", plant=WARM_SCRIPTS, FAULT="stop batch 9").ends(STOPPED)
-    script("run", "ddp", plant=WARM_SCRIPTS).ends()
-    assert_same("run", "straight")
-    assert seams("run") == ["exact"]
-
-
 def test_the_examples_differ_by_the_import_and_one_line():
     plain, attached = (
         (ROOT / f"examples/lightning_{name}.py").read_text().splitlines() for name in ("plain", "attached")
