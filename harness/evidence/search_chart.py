@@ -68,7 +68,7 @@ def _curves(axes: Any, trials: Sequence[tuple[Standing, str]], metric: str) -> N
 
 
 def _setting(axes: Any, key: str, dimension: str, trials: Sequence[tuple[Standing, str]], metric: str) -> None:
-    """Draw each trial's score against its value of one setting. A trial without a score is marked on the axis."""
+    """Draw each trial's score against its value of one setting. One that diverged is marked at the worse edge."""
     axes.set_title(console.plain(key))
     axes.set_ylabel(metric, color="#57606a")
     values = [standing.trial.values.get(key) for standing, _ in trials]
@@ -85,10 +85,12 @@ def _setting(axes: Any, key: str, dimension: str, trials: Sequence[tuple[Standin
         axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}")
         axes.xaxis.set_minor_formatter(NullFormatter())
     scores = []
+    is_higher_better = any(standing.curve.mode == "max" for standing, _ in trials)
+    worse_edge = 0 if is_higher_better else 1
     for position, (standing, kind) in zip(positions, trials, strict=True):
         style = {**_KINDS[kind], "ls": ""}
         if kind == "diverged or failed":
-            axes.plot([position], [0], clip_on=False, transform=axes.get_xaxis_transform(), **style)
+            axes.plot([position], [worse_edge], clip_on=False, transform=axes.get_xaxis_transform(), **style)
         elif standing.score is not None:
             axes.plot([position], [standing.score], **style)
             scores.append(standing.score)

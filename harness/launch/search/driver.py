@@ -135,8 +135,13 @@ class _Driver:
             job = self._job(standing, standing.rung.part)
             sent = mirror_progress.read(standing.run) or {"url": None, "step": None, "problem": None}
             is_behind = (sent["url"], sent["step"]) != (job.config.run.mirror, standing.curve.saved_step)
-            if standing.state != "failed" and (is_behind or sent["problem"]):
-                jobs.append(job)
+            # A diverged trial is left out: another machine finds out again what became of it.
+            if standing.state not in ("finished", "pruned") or not (is_behind or sent["problem"]):
+                continue
+            if standing.state == "pruned":  # an unfinished run is sent only during an attempt, so make one of no steps
+                paused = dataclasses.replace(job.config.trainer, stop_at=standing.curve.saved_step)
+                job = dataclasses.replace(job, config=dataclasses.replace(job.config, trainer=paused))
+            jobs.append(job)
         if jobs:
             for _, ending in self._runner.train(jobs, lambda: None):
                 self._has_trouble = self._has_trouble or bool(ending.status)

@@ -99,6 +99,6 @@ def _advise_on_load(jobs: int, threads: int, available: Sequence[str]) -> None:
         fitting = len(available)
         machine = console.some(available)
     if jobs > fitting:
-        console.warn(f"search.jobs={jobs} makes trials share, which slows each of them. There is only {machine}.")
+        console.warn(f"The search may use {machine}. With search.jobs={jobs} the trials share, and each is slower.")
     elif 2 * jobs <= fitting:
         console.say(f"The search may use {machine}. search.jobs={fitting} is faster, and gives the same result.")

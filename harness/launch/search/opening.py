@@ -41,33 +41,32 @@ class OpenSearch:
 @contextlib.contextmanager
 def opened(request: Request, command: str) -> Iterator[OpenSearch]:
     """Lock the search's folder, and yield the search after its plan is saved. A refusal changes nothing."""
-    is_seed_searched = "seed" in request.space
-    seed = 0 if is_seed_searched else request.composed.seed
-    draw = functools.partial(space.draw, request.space, seed if isinstance(seed, int) else 0)  # validated next
-    (first_trial,) = process.call(functools.partial(draw, 1))
-    first = request.config_of(first_trial)
-    folder = SearchFolder(Path(first.run.root).expanduser() / first.name)
+    shared = request.config_of(space.centre(request.space))  # it stands for what all the trials share
+    seed = 0 if "seed" in request.space else shared.seed
+    folder = SearchFolder(Path(shared.run.root).expanduser() / shared.name)
     with _locked(folder):
-        saved = _saved_plan(folder, first.run.mirror)
+        saved = _saved_plan(folder, shared.run.mirror)
         if saved:
-            _require_same_search(folder, saved, request, first)
+            _require_same_search(folder, saved, request, shared)
         count = _trial_count(folder, request, saved)
         trials = saved.trials if saved else []
         if len(trials) < count:
-            trials = process.call(functools.partial(draw, count, trials))
+            trials = process.call(functools.partial(space.draw, request.space, seed, count, trials))
         plan = SearchPlan(
             space=_described(request.space),
-            settings=_deciding_settings(first),
+            settings=_deciding_settings(shared),
             keep=str(request.options.keep or (saved.keep if saved else DEFAULT_KEEP)),
-            threads=first.trainer.threads or (saved.threads if saved else DEFAULT_THREADS),
+            threads=shared.trainer.threads or (saved.threads if saved else DEFAULT_THREADS),
             trials=trials,
             command=command,
         )
-        configs = [_trial_config(request, folder, plan, trial, first) for trial in trials]
+        configs = [_trial_config(request, folder, plan, trial, shared) for trial in trials]
         if not saved:
-            process.call(functools.partial(_require_validation, first))
-        if first.run.mirror:
-            _send_plan(first.run.mirror, plan)
+            _require_own_runs(folder, trials, configs)
+            process.call(functools.partial(_require_validation, shared))
+        if shared.run.mirror:
+            was_mirrored = any(folder.run_of(trial).mirror_progress.exists() for trial in trials)
+            _send_plan(shared.run.mirror, plan, was_mirrored)
         folder.write(plan)
         yield OpenSearch(folder, plan, configs)
 
@@ -126,21 +125,27 @@ def _fetch_plan(url: str) -> SearchPlan | None:
 
     store = Store(url)
     content = store.get(plans.NAME)
-    return plans.decode(content, f"{url}/{plans.NAME}") if content and store.folders() else None
+    folders = store.folders()
+    if "records" in folders:
+        raise InputError(f"{url} is the mirror of a single run. Give run.mirror a place of the search's own.")
+    return plans.decode(content, f"{url}/{plans.NAME}") if content and folders else None
 
 
-def _send_plan(url: str, plan: SearchPlan) -> None:
+def _send_plan(url: str, plan: SearchPlan, was_mirrored: bool) -> None:
     """Copy the plan to the mirror. An outage stops no search, just as it stops no run."""
     try:
-        process.call(functools.partial(_put_plan, url, plan))
+        process.call(functools.partial(_put_plan, url, plan, was_mirrored))
     except Unreachable as problem:
         console.warn(f"{problem} The mirror gets {plans.NAME} when this command is run again.")
 
 
-def _put_plan(url: str, plan: SearchPlan) -> None:
+def _put_plan(url: str, plan: SearchPlan, was_mirrored: bool) -> None:
     from harness.remote.store import Store
 
-    Store(url).put(plans.NAME, plan.encode())
+    store = Store(url)
+    if was_mirrored and store.looks_unmounted():  # a file here would hide that from the trials too
+        raise Unreachable(f"{url} is empty or missing, so its drive may not be mounted.")
+    store.put(plans.NAME, plan.encode())
 
 
 def _described(search_space: space.Space) -> dict[str, str]:
@@ -161,11 +166,11 @@ def _differences(saved: SearchPlan, described_space: dict[str, str], settings: d
     return list(map(str, changes))
 
 
-def _require_same_search(folder: SearchFolder, saved: SearchPlan, request: Request, first: Config) -> None:
+def _require_same_search(folder: SearchFolder, saved: SearchPlan, request: Request, shared: Config) -> None:
     """Refuse a command whose trials could not be ranked among those of the saved search."""
-    changes = _differences(saved, _described(request.space), _deciding_settings(first))
-    if first.trainer.threads not in (None, saved.threads):
-        changes.append(f"trainer.threads {saved.threads} -> {first.trainer.threads}")
+    changes = _differences(saved, _described(request.space), _deciding_settings(shared))
+    if shared.trainer.threads not in (None, saved.threads):
+        changes.append(f"trainer.threads {saved.threads} -> {shared.trainer.threads}")
     if changes:
         raise InputError(
             f"{folder} holds another search: {console.some(changes, 6)}. Give this one a name of its own, with name=.\n"
@@ -188,20 +193,34 @@ def _trial_count(folder: SearchFolder, request: Request, saved: SearchPlan | Non
     return wanted
 
 
-def _trial_config(request: Request, folder: SearchFolder, plan: SearchPlan, trial: Trial, first: Config) -> Config:
+def _trial_config(request: Request, folder: SearchFolder, plan: SearchPlan, trial: Trial, shared: Config) -> Config:
     """Return the config that starts or continues a trial, in its own folder and its own place under the mirror."""
     try:
         config = request.config_of(trial)
     except InputError as problem:
         raise InputError(f"In {trial.name}, with {' '.join(trial.overrides)}: {problem}") from None
     flat = flatten(dataclasses.asdict(config))
-    config.name = first.name  # a searched experiment brings its own
+    config.name = shared.name  # a searched experiment brings its own
     config.resume = "auto"
     config.trainer.threads = plan.threads
     config.run.dir = str(folder.run_of(trial).path)
     config.run.sweep = {key: flat.get(key, value) for key, value in trial.values.items()}
-    config.run.mirror = f"{first.run.mirror}/{trial.name}" if first.run.mirror else None
+    config.run.mirror = f"{shared.run.mirror}/{trial.name}" if shared.run.mirror else None
     return config
+
+
+def _require_own_runs(folder: SearchFolder, trials: list[Trial], configs: list[Config]) -> None:
+    """Refuse runs that lie in the trials' places and are not those trials. They may have outlived search.json."""
+    for trial, config in zip(trials, configs, strict=True):
+        run = folder.run_of(trial)
+        if not run.is_run():
+            continue
+        saved = with_defaults(recipe.settings_of(run))
+        if changes := compare_flat(flatten(recipe.of(saved)), flatten(recipe.of(settings_of(config)))):
+            raise InputError(
+                f"{run} is not a trial of this search: {console.some(map(str, changes), 6)}. "
+                "Give the search a name of its own, with name=."
+            )
 
 
 def _require_validation(config: Config) -> None:

@@ -102,6 +102,23 @@ def size(space: Space) -> float:
     return math.prod(dimension.size for dimension in space.values())
 
 
+def centre(space: Space) -> Trial:
+    """Return a trial with the middle value of each dimension. It depends on no seed."""
+    return _trial(0, _overrides_at(space, [0.5] * len(space)))
+
+
+def _overrides_at(space: Space, point: Sequence[float]) -> list[str]:
+    """Return the overrides for a point of the unit cube."""
+    positions = zip(space.items(), point, strict=True)
+    # torch rounds the sequence's first point to float32, which may make a position 1.
+    return [f"{key}={dimension.at(position % 1)}" for (key, dimension), position in positions]
+
+
+def _trial(number: int, overrides: list[str]) -> Trial:
+    values = {parsed.key_or_group: parsed.value() for parsed in compose.parse(overrides)}
+    return Trial(number, values, overrides)
+
+
 def draw(space: Space, seed: int, count: int, earlier: Sequence[Trial] = ()) -> list[Trial]:
     """Return `count` different trials that begin with `earlier`, from the Sobol sequence that `seed` scrambles.
 
@@ -116,11 +133,8 @@ def draw(space: Space, seed: int, count: int, earlier: Sequence[Trial] = ()) -> 
         for point in engine.draw(count, dtype=torch.float64).tolist():
             if len(trials) == count:
                 return trials
-            positions = zip(space.items(), point, strict=True)
-            # torch rounds the sequence's first point to float32, which may make it 1.
-            overrides = [f"{key}={dimension.at(position % 1)}" for (key, dimension), position in positions]
+            overrides = _overrides_at(space, point)
             if tuple(overrides) not in seen:
                 seen.add(tuple(overrides))
-                values = {parsed.key_or_group: parsed.value() for parsed in compose.parse(overrides)}
-                trials.append(Trial(len(trials), values, overrides))
+                trials.append(_trial(len(trials), overrides))
     raise InputError(f"The space gave only {len(trials)} different trials. Lower search.trials, or widen the space.")

@@ -72,7 +72,7 @@ def _with_sweep(config: Config, values: dict[str, Any] | None) -> Config:
 
 
 class _AttemptsToRung(TrainerAttempts):
-    """These attempts pause at a rung. None is made for a run that is there already, or has diverged."""
+    """These attempts pause at a rung. A run that is there, or has diverged, gets none without `trainer.stop_at`."""
 
     def __init__(self, config: Config, folder: RunFolder, part: Fraction) -> None:
         super().__init__(config, folder, functools.partial(_attempt, folder, part))
@@ -81,7 +81,8 @@ class _AttemptsToRung(TrainerAttempts):
     def make(self, pending_stop: PendingStop) -> Ending:
         # The run may just have come from its mirror, or the last attempt may have crashed after it saved at the rung.
         curve = trial_curve.read(self.folder)
-        if curve.has_reached(self._part) or curve.diverged_at is not None:
+        is_done = curve.has_reached(self._part) or curve.diverged_at is not None
+        if is_done and self._config.trainer.stop_at is None:
             return Ending("stopped", PAUSE_CAUSE, 0)
         return super().make(pending_stop)
 

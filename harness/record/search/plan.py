@@ -35,7 +35,7 @@ class SearchPlan:
     """A plan says which trials a search has. Their results are not in it: those are read from the trials' runs."""
 
     space: dict[str, str]  # each searched key, with its interval or its choices
-    settings: dict[str, Any]  # the other settings that decide a score, as the first trial has them
+    settings: dict[str, Any]  # the other settings that decide a score, as they are at the centre of the space
     keep: str  # the part of the trials that goes on at each rung, such as "1/3"
     threads: int  # the CPU threads of each trial
     trials: list[Trial]

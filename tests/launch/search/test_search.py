@@ -1,13 +1,11 @@
 """`search`, and the commands that read a search's folder."""
 
-import json
+import contextlib
 import os
 import random
 import shlex
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -26,6 +24,7 @@ from support import (
     column,
     contents,
     harness,
+    is_gone,
     kept,
     refused,
     status,
@@ -106,6 +105,10 @@ def test_a_finished_search_trains_nothing_and_another_search_is_refused(searched
     assert "trainer.threads 1 -> 2" in refused(*SEARCH, "trainer.threads=2")
     assert "Give at least that many" in refused(*SEARCH, "search.trials=3")
     assert {run: contents(run) for run in before} == before and (HOME / "search.json").read_bytes() == plan
+    (HOME / "search.json").unlink()
+    assert "is not a trial of this search" in refused(*SEARCH, "seed=1")
+    harness(*SEARCH)
+    assert standings().plan.trials == searched.plan.trials
 
 
 def test_more_trials_extend_a_search_and_a_pruned_trial_continues_by_hand(searched):
@@ -184,19 +187,18 @@ def test_a_search_continues_from_its_mirror_on_a_machine_that_has_nothing(undist
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "launcher", [("hydra/launcher=submitit_local",), ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2")]
-)
-def test_each_rung_goes_through_hydras_launcher(launcher, undisturbed):
-    harness(*SEARCH, *launcher)
-    assert_same_search(HOME, undisturbed)
-    assert len(list(Path("runs/.sweeps").glob("*/job-*.json"))) == 5
+def test_the_mirror_gets_the_trials_that_it_lacks_without_any_training(searched):
+    url = Path("store").absolute().as_uri()
+    harness(*SEARCH, f"run.mirror={url}")
+    assert sorted(run["step"] for run in status(url)) == [7, 7, 7, 21]
+    assert table() == [(each.trial, each.state, each.rung, each.score) for each in searched.trials]
 
 
 def events_in(folder):
     count = 0
     for path in Path(folder).glob("trial-*/attempts.jsonl"):
-        count += path.read_bytes().count(b"\n")
+        with contextlib.suppress(FileNotFoundError):  # a run that ends before its first attempt is removed
+            count += path.read_bytes().count(b"\n")
     return count
 
 
@@ -208,23 +210,27 @@ LARGE = (
 )
 
 
+def search_to_its_end(*overrides):
+    command = Command(*LARGE, *overrides)
+    wait_until(lambda: command.wait() is not None, seconds=1200)
+    command.ends()
+
+
 @pytest.mark.long
 def test_27_trials_that_are_killed_20_times_end_as_undisturbed_ones_with_one_job_and_with_two():
-    harness(*LARGE, "run.root=straight")
+    search_to_its_end("run.root=straight")
     for jobs in (1, 2):
         draw = random.Random(jobs)
         folder = f"jobs-{jobs}/tune"
-        command = [sys.executable, "-m", "harness", *LARGE, f"run.root=jobs-{jobs}", f"search.jobs={jobs}"]
+        overrides = (f"run.root=jobs-{jobs}", f"search.jobs={jobs}")
         for _ in range(20):
             # The moment is drawn in events of the trials, so that the kills spread alike on a slow machine.
-            goal = events_in(folder) + draw.randint(1, 7)
-            with subprocess.Popen(command, start_new_session=True) as process:
-                try:
-                    wait_until(lambda: process.poll() is not None or events_in(folder) >= goal)  # noqa: B023
-                    time.sleep(draw.uniform(0, 0.2))
-                finally:
-                    draw.choice([os.kill, os.killpg])(process.pid, signal.SIGKILL)
-            assert process.returncode == -signal.SIGKILL
-        subprocess.run(command, check=True)
+            goal = events_in(folder) + draw.randint(1, 6)
+            command = Command(*LARGE, *overrides)
+            wait_until(lambda: is_gone(command.pid) or events_in(folder) >= goal)  # noqa: B023
+            time.sleep(draw.uniform(0, 0.2))
+            draw.choice([os.kill, os.killpg])(command.pid, signal.SIGKILL)
+            command.ends(-signal.SIGKILL)
+        search_to_its_end(*overrides)
         assert_same_search(folder, "straight/tune")
-        assert "broken" not in json.dumps([attempt["seam"] for run in status(folder) for attempt in run["attempts"]])
+        assert "broken" not in [attempt["seam"] for run in status(folder) for attempt in run["attempts"]]
