@@ -5,6 +5,7 @@ resize: null        # evaluation resizes the shorter side to this, and cuts out 
 interpolation: bilinear   # or nearest, bicubic, lanczos
 preprocessing: auto # where size, resize, interpolation, mean and std come from while they are at their defaults:
                     # model (timm's or torchvision's own), settings (this file), or auto (init_from's run, or this file)
+pinned: []          # those of the five that win even at their defaults; a command adds the ones that it sets
 min_area: 0.35      # a training crop covers at least this part of its image; 1 crops as for evaluation
 flip: true
 color_jitter: 0.0   # such as 0.3

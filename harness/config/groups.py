@@ -1,7 +1,7 @@
 """These dataclasses list the settings of each option of `model`, `data`, `task`, `optimizer` and `scheduler`."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from harness.config.schema import (
     OPERATIONS,
@@ -110,6 +110,10 @@ class Images(Data):
     std: list[Positive] = setting()  # each channel is then divided by this
 
 
+ImageSetting = Literal["size", "resize", "interpolation", "mean", "std"]
+IMAGE_SETTINGS: tuple[str, ...] = get_args(ImageSetting)
+
+
 @dataclass
 class ImageFolder(Data):
     val_fraction: Fraction | None = setting()  # type: ignore[assignment]  # null is a tenth, unless there is a val/
@@ -117,6 +121,8 @@ class ImageFolder(Data):
     resize: Count | None = setting()  # evaluation resizes the shorter side to this before it cuts; null is `size`
     interpolation: Literal["nearest", "bilinear", "bicubic", "lanczos"] = setting()  # how images are resized
     preprocessing: Literal["auto", "settings", "model"] = setting()  # whose sizes, mean and std are used
+    # These settings win over `preprocessing` even at their defaults.
+    pinned: list[ImageSetting] = setting(OPERATIONS)
     min_area: Annotated[float, Range(gt=0, le=1)] = setting()  # a training crop covers at least this part of its image
     flip: bool = setting()  # mirror half of the training images
     color_jitter: Fraction = setting()  # vary brightness, contrast and saturation by up to this much

@@ -21,7 +21,7 @@ from hydra.plugins.config_source import ConfigSource
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, open_dict
 
-from harness.config import secret_settings, yaml_files
+from harness.config import pinning, secret_settings, yaml_files
 from harness.config.groups import GROUPS
 from harness.config.settings import CONF, DATA_ROOT, Settings
 from harness.config.validate import replace_text
@@ -88,6 +88,7 @@ class _Loader(ConfigLoaderImpl):
             current.update({group: node.get("_kind_", "custom") for group, node in self._saved_groups().items()})
             self._swapped = {group for group in self._swapped if typed[group].value() != current.get(group)}
         composed = super().load_configuration(config_name, overrides, *args, **kwargs)
+        pinning.pin_typed_defaults(composed, fixed)
         secret_settings.out_of_composed(composed)
         return composed
 

@@ -12,7 +12,7 @@ from harness.config import schema
 from harness.config.schema import Config
 from harness.config.settings import differences, settings_of, with_defaults
 from harness.config.validate import validate
-from harness.launch import find, find_mirrored, process
+from harness.launch import find, find_mirrored, pinned_settings, process
 from harness.launch.rerun import parent_at_step
 from harness.launch.saved_runs import named_run
 from harness.launch.supervision.supervisor import Supervisor
@@ -127,6 +127,7 @@ def _with_remembered(config: Config, folder: RunFolder, typed: Collection[str]) 
         section, key = name.split(".")
         if name not in typed and settings[section][key] == defaults[section][key]:
             settings[section][key] = saved[section][key]
+    settings["data"] = pinned_settings.resumed(settings["data"], saved["data"], folder)
     return validate(settings)
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from harness.config.groups import IMAGE_SETTINGS
 from harness.config.schema import Config
 from harness.config.settings import kind_of, options_of, show, with_defaults
 from harness.data.builtin import pixels
@@ -12,7 +13,6 @@ from harness.runtime.errors import InputError
 from harness.training import targets
 from harness.training.inputs.description import CAREFUL_READING, Inherited, preprocessing_in
 
-_SETTINGS = ("size", "resize", "interpolation", "mean", "std")
 _MAY_BE_DEEP = (".png", ".tif", ".tiff", ".pgm", ".ppm", ".pnm", ".jp2")  # formats that can hold more than 8 bits
 _SAMPLED_FILES = 1000  # how many of those show the range of values
 
@@ -41,7 +41,8 @@ def settled(config: Config, version: int, paths: Sequence[str], inherited: Inher
         if len(chosen[name]) not in (1, 3):
             raise InputError(f"data.{name} has {len(chosen[name])} values. Give one, or three.")
     configured = preprocessing_in(settings)
-    if source and (changes := [f"{key} {show(chosen[key])}" for key in _SETTINGS if chosen[key] != configured[key]]):
+    changes = [f"{key} {show(chosen[key])}" for key in IMAGE_SETTINGS if chosen[key] != configured[key]]
+    if source and changes:
         console.say(f"Images get {source}: {', '.join(changes)}. To go by data.* alone: data.preprocessing=settings")
     return {**chosen, "ranges": _ranges(version, paths, of_run["ranges"] if of_run else None, is_bound)}
 
@@ -60,8 +61,9 @@ def _ranges(version: int, paths: Sequence[str], of_run: pixels.Ranges | None, is
 
 
 def _overridden(base: Mapping[str, Any], settings: Mapping[str, Any], unchanged: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a preprocessing in which each setting wins that differs from its value in `unchanged`."""
-    changed = {key: settings[key] for key in _SETTINGS if settings[key] != unchanged[key]}
+    """Return a preprocessing in which each setting wins that is pinned, or differs from its value in `unchanged`."""
+    winning = [key for key in IMAGE_SETTINGS if key in settings["pinned"] or settings[key] != unchanged[key]]
+    changed = {key: settings[key] for key in winning}
     chosen = {**base, **changed}
     if "size" in changed and "resize" not in changed:  # the same part of the image is cut out
         chosen["resize"] = settings["resize"] or chosen["size"] * base["resize"] // base["size"]

@@ -1,5 +1,6 @@
 import dataclasses
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,9 +9,11 @@ from PIL import Image, features
 
 from harness import InputError
 from harness.checkpoint.notes import Notes
+from harness.config.compose import Composer
 from harness.config.settings import settings_of, with_defaults
 from harness.config.validate import validate
 from harness.data.builtin import folders, image_folder, pixels
+from harness.launch import single
 from harness.record import recipe
 from harness.training.inputs import datasets
 from harness.training.inputs.description import Inherited
@@ -107,6 +110,30 @@ def test_another_folder_is_read_by_the_runs_classes_and_preprocessing(capsys):
     assert load(inherited=parent).image == parent.description.image and "size 8" in capsys.readouterr().out
     assert load(inherited=parent, size=16).image == parent.description.image | {"size": 16, "resize": 24}
     assert load(inherited=parent, preprocessing="settings").image == load().image
+
+
+@pytest.mark.parametrize("binding", [False, True])
+def test_a_typed_default_wins_over_the_parents_value(binding):
+    save(PHOTO, "pets/train/cat/a.png")
+    parent = run_on(binding, size=8, interpolation="bicubic", mean=[0.5])
+    parent = dataclasses.replace(parent, settings=config_for().data)  # as if it had taken those from its own parent
+    typed = ["data=image_folder", "data.root=pets", "data.val_fraction=0", "data.size=224"]
+    config = Composer().config([*typed, "data.interpolation=bilinear"])
+    image = datasets.load(config, torch.device("cpu"), 3, parent).image
+    assert image == parent.description.image | {"size": 224, "resize": 224, "interpolation": "bilinear"}
+    assert recipe.of(settings_of(config)) == recipe.of(settings_of(Composer().config(typed[:-1])))
+
+
+def test_a_resume_keeps_the_runs_pins_and_refuses_another_size(monkeypatch):
+    def resumed(trained_size, saved_pins, typed_pins):
+        monkeypatch.setattr(recipe, "settings_of", lambda _: settings_of(config_for(pinned=saved_pins)))
+        newest = SimpleNamespace(notes=Notes(description={"image": {"size": trained_size}}))
+        folder = SimpleNamespace(is_run=lambda: True, newest_manifest=lambda: newest, resume_command=str)
+        return single._with_remembered(config_for(pinned=typed_pins), folder, ()).data["pinned"]
+
+    assert resumed(224, ["size"], []) == resumed(224, ["size"], ["size"]) == ["size"]
+    with pytest.raises(InputError, match=r"has trained with data\.size=128, not 224"):
+        resumed(128, [], ["size"])
 
 
 def prepared_for(model):
