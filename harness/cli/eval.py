@@ -21,6 +21,8 @@ from harness.remote.mirrored import Wanted
 from harness.runtime import console
 from harness.runtime.errors import InputError
 
+_PAGE_MARK = b'<meta name="generator" content="harness eval --errors">'  # the page's template begins with this
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a run, a checkpoint or a file of weights")
@@ -80,4 +82,8 @@ def _errors_page(arguments: argparse.Namespace) -> Path | None:
     output = Path(arguments.output or "errors.html").expanduser()
     if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
         raise InputError(f"Cannot write the page to {output}. Name a file that ends in .html.")
+    if not arguments.output and output.exists():
+        with open(output, "rb") as file:
+            if _PAGE_MARK not in file.read(1024):
+                raise InputError(f"{output} is there already, and eval did not write it. Name another file with -o.")
     return output

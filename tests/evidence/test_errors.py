@@ -96,6 +96,29 @@ def test_own_data_is_shown_by_number_and_bad_requests_are_refused(straight):
     assert "Give --split val or train" in refused("eval", straight(), "--errors", "--split", "test")
     assert "ends in .html" in refused("eval", straight(), "--errors", "-o", "errors.png")
     assert "Add --errors" in refused("eval", straight(), "-o", "errors.html")
+    harness("eval", straight(), "--errors")
+    Path("errors.html").write_text("mine")
+    assert "eval did not write it" in refused("eval", straight(), "--errors")
+    assert Path("errors.html").read_text() == "mine"
+
+
+def tally_of(task, *batches):
+    tally, model = Tally(), torch.nn.Identity()
+    with tally.watching(model):
+        for outputs, targets in batches:
+            tally.take(task, [model(torch.tensor(outputs)[:, None]), torch.tensor(targets)])
+    return tally
+
+
+@pytest.mark.parametrize("outputs", [([0.2, 0.9], [-3.0, 2.0]), ([0.6, 0.9], [0.1, 0.8])], ids=["logits", "shares"])
+def test_one_output_with_targets_of_0_and_1_is_two_classes(outputs):
+    batches = list(zip(outputs, ([1.0, 1.0], [0.0, 0.0]), strict=True))
+    tally = tally_of(object(), *batches)
+    assert tally.kind == "classes" and tally.confusion == {(1, 1): 2, (0, 0): 1, (0, 1): 1}
+    assert (tally.worst[0].position, tally.worst[0].true, tally.worst[0].predicted) == (3, 0, 1)
+    assert tally_of(tasks.Regress(), *batches).kind == "quantities"
+    tally = tally_of(object(), *batches, ([0.5], [9.0]), *batches)
+    assert (tally.kind, tally.confusion, tally.worst[0].position, len(tally.worst)) == ("quantities", {}, 4, 9)
 
 
 @pytest.mark.parametrize("task", [tasks.Classify(), object()])

@@ -49,6 +49,9 @@ class Tally:
         self.worst: list[Sample] = []  # the worst comes first
         self._true: list[np.ndarray] = []
         self._predicted: list[np.ndarray] = []
+        self._worst_quantities: list[Sample] = []
+        # One output for each sample may stand for two classes. These are the readings that still fit all samples.
+        self._binary: dict[str, Tally] | None = None
         self._output: Any = None  # of the model's latest forward pass
 
     @contextlib.contextmanager
@@ -63,11 +66,15 @@ class Tally:
         self.kind = _kind_of(task, output, target)
         inputs = _main_inputs(batch, len(target))
         if self.kind == "quantities":
-            samples = self._take_quantities(output, target, inputs)
+            self._worst_quantities = _worst_of(self._worst_quantities, self._take_quantities(output, target, inputs))
+            binary = None if isinstance(task, tasks.Regress) else self._take_binary(output, target, inputs)
+            self.kind = "classes" if binary else "quantities"
+            self.confusion = binary.confusion if binary else Counter()
+            self.worst = binary.worst if binary else self._worst_quantities
         else:
             samples = self._take_classes(_with_classes_second(task, output, target), target, inputs)
+            self.worst = _worst_of(self.worst, samples)
         self.count += len(target)
-        self.worst = sorted([*self.worst, *samples], key=lambda sample: sample.badness, reverse=True)[:WORST_KEPT]
 
     def update(self) -> None:
         """Do nothing at a batch's end: with one process there are no other ranks' outputs to gather."""
@@ -114,6 +121,26 @@ class Tally:
             for row in losses.argsort(descending=True, stable=True)[:WORST_KEPT].tolist()
         ]
 
+    def _take_binary(self, output: Tensor, target: Tensor, inputs: Tensor | None) -> "Tally | None":
+        """Count a micro-batch as two classes and return their tally, or None once a target is not a single 0 or 1.
+
+        The outputs are probabilities as long as all of them lie between 0 and 1, and otherwise logits.
+        """
+        if self._binary is None:
+            self._binary = {"probability": Tally(), "logit": Tally()}
+        if target.numel() != len(target) or not ((target == 0) | (target == 1)).all():
+            self._binary.clear()
+        scores = output.float().flatten()
+        if ((scores < 0) | (scores > 1)).any():
+            self._binary.pop("probability", None)
+        for reading, tally in self._binary.items():
+            logit = scores.logit(1e-7) if reading == "probability" else scores
+            tally.kind = "classes"
+            tally.count = self.count
+            samples = tally._take_classes(torch.stack([torch.zeros_like(logit), logit], 1), target.flatten(), inputs)
+            tally.worst = _worst_of(tally.worst, samples)
+        return next(iter(self._binary.values()), None)
+
     def _take_classes(self, logits: Tensor, target: Tensor, inputs: Tensor | None) -> list[Sample]:
         """Count a micro-batch's pairs of true and predicted classes, and return its samples that have a label."""
         size = len(target)
@@ -141,6 +168,10 @@ class Tally:
         codes, counts = (true * class_count + predicted).unique(return_counts=True)
         for code, count in zip(codes.tolist(), counts.tolist(), strict=True):
             self.confusion[divmod(code, class_count)] += count
+
+
+def _worst_of(kept: list[Sample], new: list[Sample]) -> list[Sample]:
+    return sorted([*kept, *new], key=lambda sample: sample.badness, reverse=True)[:WORST_KEPT]
 
 
 def _kind_of(task: Any, output: Tensor, target: Tensor) -> Kind:
