@@ -4,9 +4,12 @@ It needs only the standard library, so a copy of this file can prepare an export
 """
 
 import datetime
+import functools
+import itertools
 import re
 import unicodedata
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 # The encoding has one of these for each column, in the order of the model's inputs:
@@ -16,6 +19,8 @@ from typing import Any
 Encoding = dict[str, dict[str, Any]]
 
 MISSING = ("?", "na", "n/a", "nan", "null", "#n/a")  # what stands for a missing value, besides an empty cell
+
+_VOTERS = 2000  # how many of a column's cells have a say in the decimal mark
 
 # For each decimal mark, the pattern of a number with thousands separators and that of one without.
 _GROUPED = {
@@ -38,6 +43,30 @@ _DATE = re.compile(
 def is_missing(cell: str, words: Collection[str] = MISSING) -> bool:
     """Return whether a cell is empty, or is one of the lower-case `words` that stand for a missing value."""
     return not cell or cell.lower() in words
+
+
+def lacks_quantity(cell: str, words: Collection[str], decimal: str) -> bool:
+    """Return whether a cell is missing among numbers, where `NA` can be nothing else, and -999.0 is the word -999."""
+    if is_missing(cell) or is_missing(cell, words):
+        return True
+    numbers = _numbers_among(tuple(words), decimal)
+    return bool(numbers) and number(cell, decimal) in numbers
+
+
+def lacks_category(cell: str, words: Collection[str], decimal: str) -> bool:
+    """Return whether a cell is missing among categories, where 7.0 is the word 7, and the code 007 is not."""
+    if is_missing(cell, words):
+        return True
+    if not _numbers_among(tuple(words), decimal):
+        return False
+    return category_name(cell, decimal) in {category_name(word, ".") for word in words}
+
+
+@functools.cache
+def _numbers_among(words: tuple[str, ...], decimal: str) -> frozenset[float]:
+    """Return the values of the words that are numbers, with the file's decimal mark or else with a point."""
+    values = (number(word, "." if number(word, decimal) is None else decimal) for word in words)
+    return frozenset(value for value in values if value is not None)
 
 
 def number(cell: str, decimal: str) -> float | None:
@@ -64,6 +93,74 @@ def amount(cell: str, decimal: str) -> tuple[float, str] | None:
         return None
     is_negated = in_brackets or match["sign"] == "-"
     return -value if is_negated else value, (match["before"] or "") + (match["after"] or "")
+
+
+def is_currency(unit: str) -> bool:
+    """Return whether a unit is a currency's sign or code, and not a multiple such as the $M in $1.2M."""
+    return bool(re.fullmatch(r"USD|EUR|GBP|CHF|JPY", unit)) or (bool(unit) and unicodedata.category(unit[-1]) == "Sc")
+
+
+class AmbiguousNumberError(ValueError):
+    """This error's message is a cell such as 1,234, whose decimal mark nothing shows."""
+
+
+def decimal_mark(
+    quantities: Iterable[Iterable[str]],
+    categories: Iterable[Iterable[str]],
+    delimiter: str | None,
+    run_format: Mapping[str, Any] | None,
+) -> str | None:
+    """Return the decimal mark that a file's columns show, or None if it makes no difference to them.
+
+    Columns of categories count only if the others show nothing. Where cells like 1,234 leave the mark open, it is the
+    one in `run_format`, if the file has the run's delimiter, or the semicolons that go with the run's decimal comma.
+    A file of one column has the delimiter None.
+    """
+    columns = [_Votes(texts) for texts in quantities]
+    in_doubt = [column for column in columns if column.doubtful]
+    votes = sum((column.of_all for column in columns), Counter[str]())
+    if in_doubt:  # a name such as "2.0 TDI" says nothing about another column's 12.500
+        trusted = sum((column.trusted for column in columns), Counter[str]())
+        marks = {_winner(trusted - column.trusted + column.of_all) for column in in_doubt}
+        mark = marks.pop() if len(marks) == 1 else None
+    else:
+        if not _winner(votes):
+            votes = sum((_Votes(texts).of_all for texts in categories), Counter[str]())
+        mark = _winner(votes)
+    if mark:
+        return mark
+    if run_format and run_format["decimal"]:
+        is_alike = delimiter is None or run_format["delimiter"] in (None, delimiter)
+        goes_with_it = delimiter == ";" and run_format["decimal"] == ","
+        if is_alike or goes_with_it or not in_doubt:
+            return run_format["decimal"]
+    for column in in_doubt:
+        for cell in column.doubtful:
+            if "," in cell or delimiter == ";" or _winner(votes) == ",":
+                raise AmbiguousNumberError(cell)
+    return "." if in_doubt or votes else None
+
+
+class _Votes:
+    """This tally counts a column's cells that are amounts with just one decimal mark, and lists those with either."""
+
+    def __init__(self, texts: Iterable[str]) -> None:
+        self.of_all: Counter[str] = Counter()  # by mark
+        self.trusted: Counter[str] = Counter()  # of plain numbers and sums of money alone
+        self.doubtful: list[str] = []
+        marked = (cell for cell in dict.fromkeys(texts) if "," in cell or "." in cell)
+        for cell in itertools.islice(marked, _VOTERS):
+            units = {mark: reading[1] for mark in ".," if (reading := amount(cell, mark))}
+            if len(units) == 2:
+                self.doubtful.append(cell)
+            else:
+                self.of_all.update(units.keys())
+                self.trusted.update(mark for mark, unit in units.items() if not unit or is_currency(unit))
+
+
+def _winner(votes: Counter[str]) -> str | None:
+    """Return the decimal mark with more votes, or None on a tie."""
+    return None if votes["."] == votes[","] else max(".,", key=votes.__getitem__)
 
 
 def days(cell: str, order: str | None) -> float | None:
@@ -121,8 +218,10 @@ def category_name(cell: str, decimal: str) -> str:
 class Categories:
     """This lookup finds a cell among known categories: by its text, or else as another spelling of just one of them."""
 
-    def __init__(self, names: Sequence[str], decimal: str) -> None:
+    def __init__(self, names: Sequence[str], decimal: str, exact: bool = False) -> None:
+        """Take the categories' names. With `exact`, no other spelling is found."""
         self._decimal = decimal
+        self._exact = exact
         self._by_text = {name: index for index, name in enumerate(names)}
         self._by_meaning: dict[str | float, list[int]] = {}
         for index, name in enumerate(names):
@@ -130,6 +229,8 @@ class Categories:
 
     def index(self, cell: str) -> int | None:
         """Return the position of the cell's category, or None if it has none."""
+        if self._exact:
+            return self._by_text.get(cell)
         for text in (cell, category_name(cell, self._decimal)):
             if text in self._by_text:
                 return self._by_text[text]
@@ -146,21 +247,26 @@ class Categories:
 
 
 def encode(
-    rows: Sequence[Mapping[str, str]], encoding: Encoding, decimal: str = ".", missing: Collection[str] = MISSING
+    rows: Sequence[Mapping[str, str]],
+    encoding: Encoding,
+    decimal: str = ".",
+    missing: Collection[str] = MISSING,
+    exact: bool = False,
 ) -> list[list[float]]:
     """Return the model's inputs for rows of cells by column name, as `csv.DictReader` gives them.
 
     A missing cell and an unknown category give zeros. Text that is no value of its column raises `ValueError`.
+    With `exact`, a category has to be spelled as in the encoding.
     """
     inputs: list[list[float]] = [[] for _ in rows]
     for name, column in encoding.items():
-        categories = Categories(column.get("categories", ()), decimal)
+        categories = Categories(column.get("categories", ()), decimal, exact)
         for row, encoded in zip(rows, inputs, strict=True):
             cell = row[name].strip()
             if "categories" in column:
-                index = None if is_missing(cell, missing) else categories.index(cell)
+                index = None if lacks_category(cell, missing, decimal) else categories.index(cell)
                 encoded += [float(position == index) for position in range(len(column["categories"]))]
-            elif is_missing(cell) or is_missing(cell, missing):
+            elif lacks_quantity(cell, missing, decimal):
                 encoded.append(0.0)
             else:
                 value = quantity(cell, column, decimal)

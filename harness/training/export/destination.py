@@ -7,6 +7,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from harness.checkpoint import manifest
 from harness.runtime import console, files
@@ -14,10 +15,20 @@ from harness.runtime.errors import InputError
 
 ABOUT = "export.json"
 
+_OWN_CHECKSUM = "own_sha256"  # the key in export.json for the checksum of its other entries
 
-def checksums(folder: Path) -> dict[str, str]:
-    """Return the SHA-256 of each file in an export by its relative path, except for export.json, which lists them."""
-    return {name: _sha256(folder / name) for name in _file_names(folder)}
+
+def seal(folder: Path, about: dict[str, Any]) -> None:
+    """Write export.json with the SHA-256 of each other file and of its own entries, by which a change shows."""
+    checksums = {name: _sha256(folder / name) for name in _file_names(folder)}
+    (folder / ABOUT).write_bytes(_with_own_checksum({**about, "sha256": checksums}))
+
+
+def _with_own_checksum(about: dict[str, Any]) -> bytes:
+    """Return the content of export.json for these entries."""
+    entries = {key: value for key, value in about.items() if key != _OWN_CHECKSUM}
+    checksum = hashlib.sha256(json.dumps(entries).encode()).hexdigest()
+    return (json.dumps({**entries, _OWN_CHECKSUM: checksum}, indent=2) + "\n").encode()
 
 
 def require_free(folder: Path) -> None:
@@ -34,10 +45,14 @@ def require_free(folder: Path) -> None:
     if not any(resolved.iterdir()):
         return
     try:
-        listed = dict(json.loads((resolved / ABOUT).read_bytes())["sha256"])
+        content = (resolved / ABOUT).read_bytes()
+        about = json.loads(content)
+        listed = dict(about["sha256"])
     except (OSError, ValueError, TypeError, KeyError):
         raise InputError(f"{folder} is not empty, and is no earlier export. Name a new folder.") from None
     changed = [name for name in _file_names(resolved) if name not in listed or _sha256(resolved / name) != listed[name]]
+    if content != _with_own_checksum(about):
+        changed.append(ABOUT)
     if changed:
         raise InputError(
             f"{folder} is an earlier export, in which {console.some(changed)} would be lost. Move that out, or name "

@@ -22,6 +22,7 @@ from harness.training.export import calls, card, compare, destination, graphs, p
 from harness.training.export.compare import Comparison
 from harness.training.export.reference import Reference
 from harness.training.export.standalone import predict
+from harness.training.inputs.description import CAREFUL_READING
 from harness.training.saved import eval_checkpoint, inference
 from harness.training.saved.inference import Trained
 
@@ -71,8 +72,7 @@ def write(checkpoint: CheckpointReader, owner: RunFolder, request: Request) -> C
             comparison = compare.with_reference(folder, expected, tolerance, scratch, _REMEDIES[request.format])
             (folder / "README.md").write_text(card.text(about, preprocessing, comparison.sentence()), encoding="utf-8")
             (folder / "requirements.txt").write_text(card.requirements(about), encoding="utf-8")
-            about.update(comparison=dataclasses.asdict(comparison), sha256=destination.checksums(folder))
-            _write_json(folder / destination.ABOUT, about)
+            destination.seal(folder, {**about, "comparison": dataclasses.asdict(comparison)})
             for weights in folder.glob("*.safetensors"):  # safetensors ignores the umask
                 files.set_mode(weights, (folder / destination.ABOUT).stat().st_mode)
     return comparison
@@ -140,7 +140,11 @@ def _write_preprocessing(run: Trained, expected: Reference, folder: Path) -> dic
     if expected.reads == "images":
         preprocessing["image"] = run.data.image
     elif expected.reads == "table":
-        preprocessing["table"] = {**(run.data.table or {}), "text_encoding": run.config.data["encoding"]}
+        preprocessing["table"] = {
+            **(run.data.table or {}),
+            "text_encoding": run.config.data["encoding"],
+            "exact": run.data_version < CAREFUL_READING,  # whether a category has only the one spelling
+        }
         preprocessing["columns"] = run.data.encoding
     _write_json(folder / "preprocessing.json", preprocessing)
     # These are the very modules that the run read its data with, so the two cannot drift apart.

@@ -76,17 +76,27 @@ def add(splits: Splits, options: groups.Csv, classify: bool | None, inherited: I
     splits.named.update({name: Split(source, chosen) for name, chosen in rows.items()})
 
 
-def read_as_run(path: Path, run: Description, text_encoding: str, decimal: str | None) -> tuple[Table, features.Inputs]:
-    """Read a table that needs no target by a run's encoding, and return it with the model's inputs."""
+def read_as_run(
+    path: Path, run: Description, text_encoding: str, decimal: str | None, version: int
+) -> tuple[Table, features.Inputs]:
+    """Read a table that needs no target by a run's encoding, and return it with the model's inputs.
+
+    `version` is the run's data_version. Under the older rules each row is a sample, and each spelling a category.
+    """
+    is_older = version < CAREFUL_READING
     encoding = run.encoding or {}
-    table = tables.read(path, list(encoding), text_encoding, alone=len(encoding) == 1)
+    table = tables.read(path, list(encoding), text_encoding, alone=len(encoding) == 1, lenient=is_older)
     if absent := [name for name in encoding if name not in table.columns]:
         raise InputError(f"{path} lacks the columns {console.some(absent)}. Add them.")
+    if is_older and not decimal and not (run.table and run.table["decimal"]):
+        decimal = older_runs.decimal_mark(table)
     decimal = decimal or _decimal_mark(table, list(encoding), _categorical_in(run), run)
     missing = tuple(run.table["missing"]) if run.table else cells.MISSING
-    table = totals.samples_of(dataclasses.replace(table, known_decimal=decimal, missing=missing))
+    table = dataclasses.replace(table, known_decimal=decimal, missing=missing)
+    if not is_older:
+        table = totals.samples_of(table)
     troubles = Troubles()
-    parsed = features.parsed(table, encoding, troubles)
+    parsed = features.parsed(table, encoding, troubles, exact=is_older)
     troubles.raise_any()
     return table, features.inputs(parsed, encoding)
 

@@ -28,7 +28,7 @@ from harness.runtime.errors import InputError
 from harness.runtime.hardware import devices
 from harness.training import build, tasks
 from harness.training.inputs import table_splits
-from harness.training.inputs.description import Description
+from harness.training.inputs.description import CAREFUL_READING, Description
 from harness.training.saved import choose, weights
 
 # A batch of new inputs, after the cells that identify each of them in the output.
@@ -43,6 +43,7 @@ class Trained:
     config: Config
     data: Description
     device: torch.device
+    data_version: int  # the rules by which the run has read its data
 
 
 def load(path: str | os.PathLike[str], best: bool = False, ema: bool = False, device: Any = "cpu") -> nn.Module:
@@ -84,7 +85,7 @@ def of_checkpoint(source: CheckpointReader, folder: RunFolder, ema: bool, device
         model = build.parts(config, target_device).bare_model(description)
     edited_code.warn_if_edited(folder, source.manifest.step)
     weights.load_for_evaluation(model, source, "ema" if ema else "model")
-    return Trained(model.to(target_device).eval(), config, description, target_device)
+    return Trained(model.to(target_device).eval(), config, description, target_device, notes.data_version)
 
 
 def predict(
@@ -121,6 +122,8 @@ def inputs(
     kind = kind_of(run.config.data)
     options = GROUPS["data"][kind](**options_of(run.config.data))
     if isinstance(options, groups.Csv):
+        if run.data_version < CAREFUL_READING:
+            decimal = decimal or options.decimal
         return _rows(run, options.batch_size, paths, text_encoding or options.encoding, decimal)
     if not isinstance(options, groups.Images | groups.ImageFolder):
         raise InputError(f"predict cannot know how to prepare inputs for data={kind}. In Python, use harness.load.")
@@ -135,7 +138,7 @@ def _rows(
     """Yield the rows of CSV files in batches, encoded as the run's training rows were."""
     for path in paths:
         try:
-            table, encoded = table_splits.read_as_run(path, run.data, text_encoding, decimal)
+            table, encoded = table_splits.read_as_run(path, run.data, text_encoding, decimal, run.data_version)
         except InputError as problem:  # predict takes these two as flags
             message = str(problem).replace("data.encoding=", "--encoding=")
             raise InputError(message.replace("\"data.decimal=','\"", "--decimal=,")) from None

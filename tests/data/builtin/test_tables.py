@@ -13,10 +13,13 @@ import torch
 from harness import InputError
 from harness.config import compose, groups
 from harness.config.settings import options_of, with_defaults
+from harness.config.validate import validate
 from harness.data.builtin import cells
+from harness.training.export.standalone import predict
 from harness.training.inputs import table_splits
 from harness.training.inputs.description import Inherited
 from harness.training.inputs.splits import Splits
+from harness.training.saved import inference
 
 CLEAN = "weight,colour,kind\n1200.5,red,a\n0.25,grün,b\n-3,red,a\n,grün,b\n"
 
@@ -47,9 +50,9 @@ def run_on(content, binding=True, skips_layers=False, **settings):
     return Inherited(type(description)(**saved), settings, binding, skips_layers)
 
 
-def predicted(content, run):
+def predicted(content, run, version=3):
     Path("new.csv").write_text(content, encoding="utf-8")
-    return table_splits.read_as_run(Path("new.csv"), run.description, "utf-8", None)[1].dense().tolist()
+    return table_splits.read_as_run(Path("new.csv"), run.description, "utf-8", None, version)[1].dense().tolist()
 
 
 def test_numbers_are_standardised_and_categories_get_a_column_each():
@@ -82,6 +85,7 @@ SAVED = {
     "a total without a label": CLEAN + "1197.75,,\n",
     "a total and an average": CLEAN + "1197.75,Total,x\n399.25,Average,x\n",
     "a subtotal": CLEAN.replace("-3,", "1200.75,Subtotal,a\n-3,"),
+    "a subtotal of one row": CLEAN.replace("0.25,", "1200.5,Subtotal,a\n0.25,") + "-2.75,Subtotal,a\n",
     "a repeated header": CLEAN.replace("-3,", "weight,colour,kind\n-3,"),
 }
 
@@ -111,6 +115,8 @@ def test_a_file_as_people_save_it_gives_the_clean_files_result(content):
         (CLEAN.replace("kind", "Kind"), "It has: weight,colour,Kind"),
         (CLEAN.replace("colour", "weight"), "more than one column named weight"),
         ("weight;colour;kind\n1,200;red;a\n7;red;b\n", "1,200 may be a fraction or thousands"),
+        ("motor;km;kind\n2.0 TDI;950;a\n1.6 TDI;12.500;b\n", "12.500 may be a fraction or thousands"),
+        (table(motor=["2,0 TDI", "1,6 TDI"], km=[950, "12.500"]), "12.500 may be a fraction or thousands"),
     ],
     ids=lambda value: repr(value)[-30:],
 )
@@ -124,6 +130,8 @@ def test_what_cannot_be_read_is_named(content, message):
     [
         (SAVED["a total"], "Passing over row 6 of t.csv, which is a total"),
         (CLEAN + "7,Total,a\n", "'Total' is read as a sample"),
+        (CLEAN.replace("kind\n", "kind\n1197.75,Total,a\n"), "row 2, column colour: 'Total' is read as a sample"),
+        (table(part=[*"abcd", "Sum", *"abcd", "Sum"], size=[1, 2, 3, 4, 5] * 2), "11, column part: 'Sum' is read as"),
         (CLEAN.replace("red", '"red', 1).replace("grün", 'grün"', 1), "row 2 opens a quote"),
         (table(zip=["01234", "99501"]), "01234 is read as a number. If the column holds codes"),
         (table(id=range(60)), "id counts the rows"),
@@ -240,6 +248,8 @@ def test_the_runs_decimal_mark_and_date_order_settle_what_a_new_file_leaves_open
     run = run_on("weight;day;kind\n0,5;31.01.2024;a\n2,5;02.02.2024;b\n")
     assert predicted("weight;day\n1,500;01.02.2024\n", run) == [[0, 0]]
     assert predicted("day,weight\n2024-02-01,1.5\n", run) == [[0, 0]]
+    run = run_on(table(km=["1.000", "3.000"], age=["0,5", "1,5"]))
+    assert predicted("km;age\n2.000;1\n", run) == predicted("km\tage\n2.000\t1\n", run) == [[0, 0]]
 
 
 def test_a_category_is_found_under_another_spelling_and_an_unknown_one_is_named(capsys):
@@ -267,3 +277,42 @@ def test_an_older_run_keeps_its_reading():
     assert splits.classes == ["1", "07"]
     with pytest.raises(InputError, match=r"run\.data_version=3"):
         load(content, version=2, missing=[])
+
+
+def test_predict_keeps_an_older_runs_rows_spellings_and_decimal_mark():
+    run = run_on("weight;colour;kind\n0;Red;a\n2;blue;b\n", version=2, decimal=",")
+    content = 'weight,colour\n1.000,Red\n2,red\n1002,Total\n3,"blue\n4,blue\n'
+    Path("new.csv").write_text(content)
+    kinds = {"model": "mlp", "task": "auto", "optimizer": "sgd", "scheduler": "constant"}
+    settings = {group: {"_kind_": kind} for group, kind in kinds.items()}
+    config = validate({**settings, "data": {"_kind_": "csv", "path": "t.csv", "target": "kind", "decimal": ","}})
+    trained = inference.Trained(torch.nn.Identity(), config, run.description, torch.device("cpu"), 2)
+    ((_, inputs),) = inference.inputs(trained, [Path("new.csv")])
+    assert inputs.tolist() == [[999, 1, 0], [1, 0, 0], [1001, 0, 0], [2, 0, 0]]
+    assert cells.encode([{"weight": "2", "colour": "red"}], run.description.encoding, exact=True) == [[1, 0, 0]]
+
+
+@pytest.mark.parametrize("settling", [{"size": ["1,5", "2"]}, {"price": ["1,50 €", "2 €"]}])
+def test_numbers_and_money_settle_another_columns_decimal_mark(settling):
+    assert load(table(motor=["2.0 TDI", "1.6 TDI"], km=[950, "12.500"], **settling)).table["decimal"] == ","
+
+
+def test_a_number_that_means_missing_may_be_spelled_in_another_way():
+    content = table(weight=["1", "3", "-999.0"], code=["007", "-999.0", "7.0"])
+    splits = load(content, missing=[-999, 7], categorical=["code"])
+    assert splits.encoding == {"weight": {"mean": 2, "std": 1}, "code": {"categories": ["007"]}}
+    assert cells.encode([{"weight": "-999,00", "code": "7"}], splits.encoding, ",", ["-999", "7"]) == [[0, 0]]
+
+
+def test_an_export_settles_the_decimal_mark_as_predict_does(monkeypatch):
+    monkeypatch.setattr(predict, "_module", lambda name: cells)
+    run = run_on("weight;colour;kind\n0,5;red;a\n2,5;red;b\n").description
+
+    def mark(content):
+        Path("new.csv").write_text(content)
+        rows, delimiter = predict._read_csv(Path("new.csv"), list(run.encoding), "utf-8")
+        return predict._decimal_mark(Path("new.csv"), list(rows.values()), run.encoding, delimiter, run.table)
+
+    assert mark("weight;colour\n1.500;red\n") == "," and mark("weight,colour\n1.500,red\n") == "."
+    with pytest.raises(ValueError, match=r"1,500 may be a fraction.*--decimal"):
+        mark('weight,colour\n"1,500",red\n')

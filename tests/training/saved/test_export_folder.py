@@ -15,8 +15,10 @@ import safetensors.torch
 import torch
 
 import harness as package
+from harness.data.builtin import folders
 from harness.runtime.errors import InputError, RunError
 from harness.training.export import compare, destination, graphs, reference
+from harness.training.export.standalone import predict
 from harness.training.saved import inference
 
 import handed_over
@@ -172,17 +174,31 @@ def test_only_an_unchanged_export_is_replaced():
     def export(name):
         with destination.replacing(Path("out")) as folder:
             (folder / name).write_text("weights")
-            (folder / "export.json").write_text(json.dumps({"sha256": destination.checksums(folder)}))
+            destination.seal(folder, {"name": "pets"})
 
     export("model.onnx")
     export("model.pt2")
     assert sorted(map(str, Path().rglob("*"))) == ["out", "out/export.json", "out/model.pt2"]
     shutil.copytree("out", "clean")
-    for name in ("notes.txt", "model.pt2", "export.json"):
-        Path("out", name).write_text("mine")
+    renamed = Path("out/export.json").read_text().replace("pets", "cats")
+    changes = [("notes.txt", "mine"), ("model.pt2", "mine"), ("export.json", "mine"), ("export.json", renamed)]
+    for name, text in changes:
+        Path("out", name).write_text(text)
         before = contents(".")
         with pytest.raises(InputError, match="new folder"):
             export("model.onnx")
         assert contents(".") == before
         shutil.rmtree("out")
         shutil.copytree("clean", "out")
+
+
+def test_an_export_lists_the_images_that_predict_lists():
+    for name in ("photos/a.png", "photos/@eaDir/a.png/thumb.jpg", "photos/.cache/b.png", "elsewhere/c.png"):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).touch()
+    Path("photos/linked").symlink_to(Path("elsewhere").absolute())
+    Path("photos/loop").symlink_to(Path("photos").absolute())
+    with pytest.warns(UserWarning, match="Passing over 1"):
+        listed = predict._images_under(Path("photos"))
+    assert listed == [Path("photos/a.png"), Path("photos/linked/c.png")]
+    assert list(map(str, listed)) == folders.images_under(Path("photos"))

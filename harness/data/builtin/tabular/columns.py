@@ -63,10 +63,10 @@ def kind_of_quantity(table: Table, name: str) -> dict[str, Any] | None:
         return None
     unit = units.most_common(1)[0][0]
     if not unit:  # a spreadsheet shows the currency only in the cells that are formatted so
-        currency = next((other for other in units if features.is_currency(other)), None)
+        currency = next((other for other in units if cells.is_currency(other)), None)
         return {"unit": currency} if currency else {}
     are_names = len(sample) <= FEW_LEVELS and sample.total() >= 2 * len(sample) and unit.isalpha()
-    return None if are_names and not features.is_currency(unit) else {"unit": unit}
+    return None if are_names and not cells.is_currency(unit) else {"unit": unit}
 
 
 def mean_and_std(name: str, values: np.ndarray) -> dict[str, Any]:

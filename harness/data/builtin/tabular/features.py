@@ -1,8 +1,6 @@
 """This module turns a table's cells into a model's inputs, by an encoding that was learnt from it or from another."""
 
 import math
-import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -25,11 +23,6 @@ def is_date(cell: str) -> bool:
     return cells.days(cell, "dmy") is not None or cells.days(cell, "mdy") is not None
 
 
-def is_currency(unit: str) -> bool:
-    """Return whether a unit is a currency's sign or code, and not a multiple such as the $M in $1.2M."""
-    return bool(re.fullmatch(r"USD|EUR|GBP|CHF|JPY", unit)) or (bool(unit) and unicodedata.category(unit[-1]) == "Sc")
-
-
 def date_order(table: Table, name: str, usual: str | None) -> str | None:
     """Return "dmy" or "mdy" if a column's dates show which comes first, as 31/01/2024 does, or else `usual`."""
     distinct = set(table.columns[name])
@@ -50,7 +43,12 @@ def quantities(
     bare = None  # a number without the unit that the column has
     for cell in dict.fromkeys(table.columns[name]):
         value = math.nan if table.lacks_quantity(cell) else cells.quantity(cell, column, table.decimal)
-        if unit and not is_currency(unit) and cells.number(cell, table.decimal) and not table.lacks_quantity(cell):
+        if (
+            unit
+            and not cells.is_currency(unit)
+            and cells.number(cell, table.decimal)
+            and not table.lacks_quantity(cell)
+        ):
             bare = cell
             value = None if learning else value
         if value is None or abs(value) > _LARGEST:
@@ -128,8 +126,7 @@ def parsed(table: Table, encoding: cells.Encoding, troubles: Troubles, exact: bo
 
 def _category_indices(table: Table, name: str, categories: list[str], exact: bool) -> np.ndarray:
     """Return the index of each cell's category, or -1, and warn of values that are no category."""
-    by_text = {category: index for index, category in enumerate(categories)}
-    find = by_text.get if exact else cells.Categories(categories, table.decimal).index
+    find = cells.Categories(categories, table.decimal, exact).index
     indices = {cell: find(cell) for cell in dict.fromkeys(table.columns[name]) if not table.lacks_category(cell)}
     if unseen := [cell for cell, index in indices.items() if index is None]:
         console.warn(f"{name} has values that no training row has, which count as missing: {console.some(unseen, 3)}.")

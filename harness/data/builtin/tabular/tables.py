@@ -17,7 +17,6 @@ from harness.runtime.errors import InputError
 HEADER_WITHIN = 100  # rows
 
 _DELIMITERS = ",;\t|"
-_VOTERS = 2000  # how many of a column's cells have a say in the decimal mark
 
 
 @dataclass(frozen=True)
@@ -37,11 +36,11 @@ class Table:
 
     def lacks_category(self, cell: str) -> bool:
         """Return whether a cell counts as missing in a column of categories."""
-        return cells.is_missing(cell, self.missing)
+        return cells.lacks_category(cell, self.missing, self.decimal)
 
     def lacks_quantity(self, cell: str) -> bool:
         """Return whether a cell counts as missing in a column of numbers, where `NA` can be nothing else."""
-        return cells.is_missing(cell) or cells.is_missing(cell, self.missing)
+        return cells.lacks_quantity(cell, self.missing, self.decimal)
 
     def place(self, column: str, cell: str) -> str:
         """Return the file, row and column at which a text first occurs in a column, for a message."""
@@ -179,24 +178,13 @@ def _find_header(path: Path, text: str, known: Collection[str], alone: bool) -> 
 def decimal_mark(
     table: Table, quantities: Collection[str], categories: Collection[str], run_format: Mapping[str, Any] | None
 ) -> str | None:
-    """Return the decimal mark that the named columns show, or None if it makes no difference to them.
-
-    Columns of categories count only if the others show nothing. Where cells like 1,234 leave the mark open, it is the
-    one in `run_format`, if this file has the same delimiter as the run's. Otherwise the user is asked.
-    """
-    for_points, for_commas, doubtful = _votes(table, quantities)
-    if for_points == for_commas and not doubtful:
-        for_points, for_commas, _ = _votes(table, categories)
-    if for_points != for_commas:
-        return "." if for_points > for_commas else ","
-    if run_format and run_format["decimal"]:
-        is_alike = run_format["delimiter"] in (None, table.delimiter) or len(table.columns) == 1
-        if is_alike or not doubtful:
-            return run_format["decimal"]
-    for cell in doubtful:
-        if "," in cell or table.delimiter == ";":
-            raise ambiguous(table, cell)
-    return "." if doubtful or for_points else None
+    """Return the decimal mark that the named columns show, as `cells.decimal_mark` does, or ask the user for it."""
+    texts_of = table.columns.__getitem__
+    delimiter = None if len(table.columns) == 1 else table.delimiter
+    try:
+        return cells.decimal_mark(map(texts_of, quantities), map(texts_of, categories), delimiter, run_format)
+    except cells.AmbiguousNumberError as cell:
+        raise ambiguous(table, str(cell)) from None
 
 
 def ambiguous(table: Table, cell: str) -> InputError:
@@ -204,20 +192,3 @@ def ambiguous(table: Table, cell: str) -> InputError:
     return InputError(
         f"In {table.path}, {cell} may be a fraction or thousands. Say which mark is decimal: \"data.decimal=','\""
     )
-
-
-def _votes(table: Table, names: Collection[str]) -> tuple[int, int, list[str]]:
-    """Count the cells that are amounts only with a decimal point and only with a comma, and list those with either."""
-    for_points = for_commas = 0
-    doubtful = []
-    for name in names:
-        marked = (cell for cell in dict.fromkeys(table.columns[name]) if "," in cell or "." in cell)
-        for cell in itertools.islice(marked, _VOTERS):
-            with_point = cells.amount(cell, ".") is not None
-            with_comma = cells.amount(cell, ",") is not None
-            if with_point and with_comma:
-                doubtful.append(cell)
-            else:
-                for_points += with_point
-                for_commas += with_comma
-    return for_points, for_commas, doubtful

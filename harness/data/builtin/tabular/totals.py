@@ -1,5 +1,6 @@
 """This module finds the rows of a table that are no samples: totals, averages and repeated headers."""
 
+import itertools
 import math
 import re
 
@@ -27,10 +28,27 @@ def samples_of(table: Table) -> Table:
     ]
     table = _without(table, headers, "repeats the header")
     summaries: list[int] = []
-    for index in _candidates(table):
+    candidates = _candidates(table)
+    for index in candidates:
         if _is_summary(table, index, summaries):
             summaries.append(index)
+    _warn_of_kept_totals(table, candidates, summaries)
     return _without(table, summaries, "is a total or an average of the rows above it")
+
+
+def _warn_of_kept_totals(table: Table, candidates: list[int], summaries: list[int]) -> None:
+    """Warn of the candidates that are labelled as totals and stay, unless their label is plainly a category."""
+    kept = [index for index in candidates if index not in summaries]
+    for name, texts in table.columns.items():
+        labelled = [index for index in kept if _TOTAL.fullmatch(texts[index])]
+        for label in dict.fromkeys(texts[index] for index in labelled):
+            uses = texts.count(label) - sum(texts[index] == label for index in summaries)
+            if uses > min(_MOST_SUBTOTALS, max(1, len(texts) // 3)):
+                continue
+            rows = console.some(str(table.rows[index]) for index in labelled if texts[index] == label)
+            console.warn(
+                f"{table.path}, row {rows}, column {name}: {label!r} is read as a sample. If it is none, remove it."
+            )
 
 
 def _without(table: Table, records: list[int], reason: str) -> Table:
@@ -64,12 +82,17 @@ def _is_summary(table: Table, index: int, earlier: list[int]) -> bool:
     has_gaps = not all(row.values())
     may_be_by_chance = label is None and not has_gaps
 
-    matches = 0
-    for name, value in amounts.items():
-        starts = {0, earlier[-1] + 1 if earlier else 0}  # a subtotal begins below the previous one
-        matches += any(
-            _sums_up(value, table, name, range(start, index), earlier, is_average, may_be_by_chance) for start in starts
-        )
+    starts = {0, earlier[-1] + 1 if earlier else 0}  # a subtotal begins below the previous one
+
+    def count_matches(fewest: int) -> int:
+        """Return how many of the row's amounts sum up at least `fewest` of those above them."""
+        matching = set()
+        for (name, value), start in itertools.product(amounts.items(), starts):
+            if _sums_up(value, table, name, range(start, index), earlier, is_average, may_be_by_chance, fewest):
+                matching.add(name)
+        return len(matching)
+
+    matches = count_matches(4 if may_be_by_chance else 2)
     if label is None:  # in a short column of small numbers, one may be the sum of the others by chance
         is_last = index == len(table.rows) - 1
         has_only_sums = has_gaps and matches == sum(map(bool, row.values()))
@@ -77,16 +100,16 @@ def _is_summary(table: Table, index: int, earlier: list[int]) -> bool:
         return is_last and index >= 3 and 2 * matches >= len(amounts) and matches >= enough
     if matches and (2 * matches >= len(amounts) or not is_average):
         return True
-    is_lone_label_at_end = index >= len(table.rows) - _LAST_ROWS and table.columns[label].count(row[label]) == 1
-    if is_lone_label_at_end and not is_average:
-        console.warn(f"{table.place(label, row[label])}: {row[label]!r} is read as a sample. If it is none, remove it.")
-    return False
+    # A subtotal of one row repeats that row. A single equal cell may be chance, so all of its amounts must agree.
+    return not is_average and 0 < count_matches(1) == sum(map(bool, amounts.values()))
 
 
-def _sums_up(value: float, table: Table, name: str, span: range, skipped: list[int], average: bool, wary: bool) -> bool:
-    """Return whether a value is the sum, or the average, of the amounts in a span of a column.
+def _sums_up(
+    value: float, table: Table, name: str, span: range, skipped: list[int], average: bool, wary: bool, fewest: int
+) -> bool:
+    """Return whether a value is the sum, or the average, of at least `fewest` amounts in a span of a column.
 
-    With `wary`, there must be four amounts or more, and the value must be greater than each of them.
+    With `wary`, the value must be greater than each of them.
     """
     addends = []
     total = 0.0
@@ -98,7 +121,7 @@ def _sums_up(value: float, table: Table, name: str, span: range, skipped: list[i
             total += amount[0]
         if wary and amount and abs(amount[0]) >= abs(value):
             return False
-    if not value or sum(map(bool, addends)) < (4 if wary else 2):
+    if not value or sum(map(bool, addends)) < fewest:
         return False
     if average:
         return math.isclose(value, total / len(addends), rel_tol=5e-3)

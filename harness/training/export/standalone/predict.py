@@ -112,7 +112,8 @@ class Model:
         cells = _module("cells")
         table = self.preprocessing["table"]
         columns = self.preprocessing["columns"]
-        rows = _read_csv(path, list(columns), self._encoding or table["text_encoding"])
+        rows, delimiter = _read_csv(path, list(columns), self._encoding or table["text_encoding"])
+        decimal = self._decimal or _decimal_mark(path, list(rows.values()), columns, delimiter, table)
         if wanted is not None:
             rows = {number: row for number, row in rows.items() if number in wanted}
         if not rows:
@@ -120,12 +121,11 @@ class Model:
         last_number, last_row = next(reversed(rows.items()))
         if any(re.fullmatch(r"(grand )?total:?|sum|average|mean", cell, re.IGNORECASE) for cell in last_row.values()):
             warnings.warn(f"{path}, row {last_number} looks like a total, and is read as a sample.", stacklevel=1)
-        decimal = self._decimal or _decimal_mark(list(rows.values()), columns, table["decimal"] or ".")
-        _warn_of_unknown_categories(list(rows.values()), columns, decimal, table["missing"])
+        _warn_of_unknown_categories(list(rows.values()), columns, decimal, table)
         numbered = iter(rows.items())
         while chunk := dict(itertools.islice(numbered, 256)):
             try:
-                encoded = cells.encode(list(chunk.values()), columns, decimal, table["missing"])
+                encoded = cells.encode(list(chunk.values()), columns, decimal, table["missing"], table["exact"])
             except ValueError as problem:
                 raise ValueError(f"{path}: {problem} Correct it.") from None
             for number, values in zip(chunk, encoded, strict=True):
@@ -146,12 +146,8 @@ def _images_under(folder: Path) -> list[Path]:
     from PIL import Image
 
     suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN}
-    visible = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if path.is_file() and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
-    ]
-    images = [path for path in visible if path.suffix.lower() in suffixes]
+    visible = sorted(_files_in(folder))
+    images = [path for path in visible if path.suffix.lower() in suffixes and not path.is_dir()]
     if not images:
         raise ValueError(f"{folder} has no images.")
     if len(images) < len(visible):
@@ -159,8 +155,23 @@ def _images_under(folder: Path) -> list[Path]:
     return images
 
 
-def _read_csv(path: Path, columns: list[str], text_encoding: str) -> dict[int, dict[str, str]]:
-    """Return a CSV file's rows by their numbers. The header is the first row that names all of the columns."""
+def _files_in(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Yield the files under a folder, also through links. A link that leads back up is yielded, and not entered."""
+    above = (*above, folder.resolve())
+    for path in folder.iterdir():
+        if path.name.startswith((".", "__MACOSX", "@eaDir")) or path.name.lower() in ("thumbs.db", "desktop.ini"):
+            continue
+        if path.is_dir() and path.resolve() not in above:
+            yield from _files_in(path, above)
+        else:
+            yield path
+
+
+def _read_csv(path: Path, columns: list[str], text_encoding: str) -> tuple[dict[int, dict[str, str]], str | None]:
+    """Return a CSV file's rows by their numbers, and its delimiter, which is None if it has one column.
+
+    The header is the first row that names all of the columns.
+    """
     for delimiter in ",;\t|":
         with open(path, encoding="utf-8-sig" if text_encoding == "utf-8" else text_encoding, newline="") as file:
             beginning = itertools.islice(csv.reader(file, delimiter=delimiter, skipinitialspace=delimiter != "\t"), 101)
@@ -174,7 +185,8 @@ def _read_csv(path: Path, columns: list[str], text_encoding: str) -> dict[int, d
             if repeated := [name for name in columns if header.count(name) > 1]:
                 raise ValueError(f"{path} has more than one column named {repeated[0]}. Rename one.")
             file.seek(0)
-            return _rows_below(path, file, delimiter, header, top_rows.index(header) + 1)
+            rows = _rows_below(path, file, delimiter, header, top_rows.index(header) + 1)
+            return rows, delimiter if sum(map(bool, header)) > 1 else None
     raise ValueError(f"No row of {path} names all of the columns {', '.join(columns)}.")
 
 
@@ -196,25 +208,30 @@ def _rows_below(path: Path, file: Any, delimiter: str, header: list[str], start:
     return rows
 
 
-def _decimal_mark(rows: list[dict[str, str]], columns: dict[str, Any], usual: str) -> str:
-    """Return the decimal mark of the training data, unless more of these numbers can be read with the other one."""
-    numeric = [name for name, column in columns.items() if "mean" in column and "date" not in column]
-    marked = {row[name] for row in rows for name in numeric if "," in row[name] or "." in row[name]}
-
-    def readable(mark: str) -> int:
-        return sum(_module("cells").amount(cell, mark) is not None for cell in marked)
-
-    return max([usual, "," if usual == "." else "."], key=readable)
+def _decimal_mark(
+    path: Path, rows: list[dict[str, str]], columns: dict[str, Any], delimiter: str | None, table: dict[str, Any]
+) -> str:
+    """Return a file's decimal mark by the rule that training used, or ask for it if that leaves it open."""
+    cells = _module("cells")
+    quantities = ([row[name] for row in rows] for name, column in columns.items() if "categories" not in column)
+    categories = ([row[name] for row in rows] for name, column in columns.items() if "categories" in column)
+    try:
+        return cells.decimal_mark(quantities, categories, delimiter, table) or "."
+    except cells.AmbiguousNumberError as cell:
+        raise ValueError(
+            f"In {path}, {cell} may be a fraction or thousands. Say which mark is decimal: --decimal=,"
+        ) from None
 
 
 def _warn_of_unknown_categories(
-    rows: list[dict[str, str]], columns: dict[str, Any], decimal: str, missing: list[str]
+    rows: list[dict[str, str]], columns: dict[str, Any], decimal: str, table: dict[str, Any]
 ) -> None:
     cells = _module("cells")
     for name, column in columns.items():
         if "categories" in column:
-            known = cells.Categories(column["categories"], decimal)
-            present = [cell for cell in dict.fromkeys(row[name] for row in rows) if not cells.is_missing(cell, missing)]
+            known = cells.Categories(column["categories"], decimal, table["exact"])
+            distinct = dict.fromkeys(row[name] for row in rows)
+            present = [cell for cell in distinct if not cells.lacks_category(cell, table["missing"], decimal)]
             if unknown := [cell for cell in present if known.index(cell) is None]:
                 warnings.warn(f"{name} has unknown values, which count as missing: {unknown[:5]}", stacklevel=1)
 
