@@ -5,12 +5,11 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-import jinja2
 import matplotlib
 from markupsafe import Markup
 
 from harness.config.settings import Settings
-from harness.evidence import charts, curves, gallery, tables
+from harness.evidence import charts, curves, gallery, pages, tables
 from harness.evidence.charts import Drawn
 from harness.record import status
 from harness.record.folder import RunFolder
@@ -53,13 +52,8 @@ def _page(folders: Sequence[RunFolder], runs: Sequence[Drawn], svg: str) -> str:
     settings = tables.differing([_settings_or_nothing(folder) for folder in folders], names)
     if len(settings[0]) > len(settings) > 1:  # a sweep has many runs and few settings
         settings = [list(row) for row in zip(["run", *names], *settings[1:], strict=True)]
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        trim_blocks=True,
-        finalize=lambda value: value if isinstance(value, Markup) else console.plain(value),
-    )
-    return templates.get_template("report.html.jinja").render(
+    return pages.render(
+        Path(__file__).with_name("report.html.jinja"),
         title=names[0] if len(runs) == 1 else console.count(len(runs), "run"),
         runs=runs,
         seams=[attempt["seam"] for run in runs for attempt in run.status["attempts"] if attempt["seam"]],

@@ -5,11 +5,10 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
-import jinja2
 import matplotlib
 from markupsafe import Markup
 
-from harness.evidence import charts, search_chart, search_tables
+from harness.evidence import charts, pages, search_chart, search_tables
 from harness.record.search.halving import Standings
 from harness.runtime import console, files
 
@@ -30,13 +29,8 @@ def write(standings: Standings, title: str, output: Path) -> None:
 def _page(standings: Standings, title: str, svg: str) -> str:
     """Return the HTML page, with the chart `svg` inside it."""
     attempts = [attempt for standing in standings.trials for attempt in standing.run.history()]
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        trim_blocks=True,
-        finalize=lambda value: value if isinstance(value, Markup) else console.plain(value),
-    )
-    return templates.get_template("search_report.html.jinja").render(
+    return pages.render(
+        Path(__file__).with_name("search_report.html.jinja"),
         title=title,
         standings=standings,
         summary=search_tables.summary(standings),

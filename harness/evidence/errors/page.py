@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 from markupsafe import Markup
 
+from harness.evidence import pages
 from harness.evidence.errors import confusion, views
 from harness.evidence.errors.tally import Tally
 from harness.runtime import console, files
@@ -41,13 +41,8 @@ def _render(parts: Parts, split: str, title: str, tally: Tally, metrics: Mapping
     """Fill in the template. It escapes every value, so the user's names and cells cannot become markup."""
     names = parts.data.classes or []
     matrix = confusion.matrix(tally.confusion, names) if tally.confusion else None
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        trim_blocks=True,
-        finalize=lambda value: value if isinstance(value, Markup) else console.plain(value),
-    )
-    return templates.get_template("errors.html.jinja").render(
+    return pages.render(
+        Path(__file__).with_name("errors.html.jinja"),
         title=title,
         tally=tally,
         summary=_summary(tally, _SPLIT_NAMES[split]),
