@@ -135,7 +135,7 @@ class Control:
         files.write_whole(self.path / "orders.json", json.dumps(vars(scratch)).encode())
 
     def scratch_run(self) -> ScratchRun | None:
-        """Return what `give` wrote, or None if the script is training for real."""
+        """Return what `send_scratch_run` wrote, or None if the script is training for real."""
         path = self.path / "orders.json"
         return ScratchRun(**json.loads(path.read_bytes())) if path.exists() else None
 

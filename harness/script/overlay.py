@@ -7,6 +7,7 @@ import errno
 import hashlib
 import os
 import shutil
+import sys
 from collections.abc import Iterable
 
 MOST_LINKS = 40  # that are followed in one path, as on Linux
@@ -22,6 +23,11 @@ class Overlay:
         self._unprotected = tuple(os.path.join(os.path.realpath(path), "") for path in (folder, *unprotected))
         os.makedirs(self._changed, exist_ok=True)
         os.makedirs(self._deleted, exist_ok=True)
+        self._installations = {  # Python's own folders, each with the place where a change to it would be kept
+            os.path.join(spelling, ""): self._copy_of(os.path.realpath(prefix))
+            for prefix in (sys.prefix, sys.base_prefix)
+            for spelling in (prefix, os.path.realpath(prefix))
+        }
 
     def protects(self, path: str) -> bool:
         """Return whether a change to this absolute path could change a file of the user's."""
@@ -31,11 +37,26 @@ class Overlay:
 
     def for_reading(self, path: str, follow_link: bool = True) -> str:
         """Return where the contents of `path` are now."""
+        if self._is_untouched_installation(path):
+            return path
         current = self._current(self._resolve(path, follow_link))
         # A path that leads to the same place without the view stays as it was given, for `file.name` and for messages.
         folder, name = os.path.split(path)
         without_view = os.path.realpath(path) if follow_link else os.path.join(os.path.realpath(folder), name)
         return path if current == without_view else current
+
+    def _is_untouched_installation(self, path: str) -> bool:
+        """Return whether a path lies in Python's own folders, or leads to them, and nothing there has been changed.
+
+        Importing torch looks at thousands of such paths, and resolving each would double the time of that.
+        """
+        as_folder = os.path.join(path, "")
+        if not path or os.pardir in path:
+            return False
+        for installation, changes in self._installations.items():
+            if as_folder.startswith(installation) or installation.startswith(as_folder):
+                return not os.access(changes, os.F_OK)
+        return False
 
     def for_writing(self, path: str, keep_contents: bool, follow_link: bool = True) -> str:
         """Return the private copy of `path` that may be changed. With `keep_contents`, it starts as the file is now."""

@@ -21,6 +21,16 @@ def why_not_repeatable(folder: RunFolder) -> str:
     )
 
 
+def untracked_objects(folder: RunFolder) -> list[str]:
+    """Return what a run's seams say of objects that change in training and are not tracked."""
+    return [part for fault in _faults(folder) for part in fault.split("; ") if NOT_TRACKED in part]
+
+
+def _faults(folder: RunFolder) -> list[str]:
+    seams = [attempt.seam for attempt in folder.history() if attempt.seam]
+    return [seam.detail for seam in seams if seam.verdict == "broken"]
+
+
 @dataclass(frozen=True)
 class Diagnosis:
     """A Diagnosis holds the recordings of an interrupted run against those of two identical straight runs."""
@@ -33,9 +43,8 @@ class Diagnosis:
 
     def cause(self) -> str | None:
         """Return why the run is not resumable, with the remedy, or None if nothing is wrong."""
-        seams = [attempt.seam for attempt in self.killed.history() if attempt.seam]
-        faults = [seam.detail for seam in seams if seam.verdict == "broken"]
-        untracked = [part for fault in faults for part in fault.split("; ") if NOT_TRACKED in part]
+        faults = _faults(self.killed)
+        untracked = untracked_objects(self.killed)
         if untracked:
             return f"{untracked[0]}. Make it once, above the loop, and give it to run.track."
         if self.comparison.identical:

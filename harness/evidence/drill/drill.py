@@ -45,7 +45,7 @@ def drill(subject: Config | Script, announce: bool) -> Result:
             rerun = Rerun(stack.enter_context(workspace()), _with_evaluation_in_reach(subject, epoch_batches))
             return _train(rerun, stops, {**watch, "epoch_batches": epoch_batches}, fresh)
 
-        say("Training straight through.")
+        say(f"Training straight through, with epochs of at most {EPOCH_BATCHES} batches.")
         epoch_batches = EPOCH_BATCHES
         straight = train([stop_at], limit=None if stop_at else STEPS)
         boundaries = Boundaries.of(straight)
@@ -67,7 +67,7 @@ def drill(subject: Config | Script, announce: bool) -> Result:
         killed = train(sorted({*plan.pauses, boundaries.last}), saves=plan.saves, kills=plan.kills)
         comparison = compare(_trace(straight), _trace(killed))
         diagnosis = causes.Diagnosis(straight, again, killed, comparison, is_script=isinstance(subject, Script))
-        coverage = Coverage.of(boundaries, killed, epoch_batches)
+        coverage = None if causes.untracked_objects(killed) else Coverage.of(boundaries, killed, epoch_batches)
         cause = diagnosis.cause()
         if cause:
             return Result("not resumable", comparison, plan.kills, cause, coverage=coverage)
@@ -86,6 +86,8 @@ def _train(rerun: Rerun, stops: Sequence[int | None], watch: dict[str, Any], fre
     for stop in stops:
         after_step = WithShortEpochs(functools.partial(_record, StateRecorder(**watch)), watch["epoch_batches"])
         rerun.train_to(stop, after_step=after_step, watch=watch, fresh=fresh)
+        if causes.untracked_objects(rerun.folder):  # further interruptions would only take time
+            break
     return rerun.folder
 
 
