@@ -40,6 +40,7 @@ trainer:
   channels_last: true   # for models with 2-D convolutions
   compile: false        # torch.compile
   deterministic: true   # false may be faster on a GPU, and gives up equal bits
+  profile: false        # write a torch.profiler trace of a few steps; not remembered
 
 checkpoint:
   every_steps: null

@@ -78,6 +78,7 @@ class TrainerConfig(Section):
     channels_last: bool = setting(NUMERICS)  # the memory format, for models with 2-D convolutions
     compile: bool = setting(NUMERICS)  # use torch.compile
     deterministic: bool = setting(NUMERICS)  # use only kernels that repeat their bits
+    profile: bool = setting(OPERATIONS, default=False)  # write a torch.profiler trace of a few steps
 
 
 @dataclass

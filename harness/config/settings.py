@@ -67,7 +67,7 @@ def settings_of(config: schema.Config) -> Settings:
     """Return a config as config.yaml keeps it: without credentials, or what applies only to this one command."""
     settings = dataclasses.asdict(config)
     settings.update(resume=False, code="current")
-    settings["trainer"].update(stop_at=None, max_time=None)
+    settings["trainer"].update(stop_at=None, max_time=None, profile=False)
     settings["run"]["dir"] = None
     url = settings["data"].get("url")
     if isinstance(url, str):

@@ -37,7 +37,7 @@ def quiet(config: Config, stop_at: int | None, every_steps: int | None = None) -
         resume=False,
         code="current",
         run=dataclasses.replace(config.run, mirror=None),
-        trainer=dataclasses.replace(config.trainer, stop_at=stop_at, max_time=None),
+        trainer=dataclasses.replace(config.trainer, stop_at=stop_at, max_time=None, profile=False),
         checkpoint=CheckpointConfig(every_steps, None, keep_last=1, keep_every=None, keep_best=0, overlap=0),
         log=LogConfig(progress=False, tensorboard=False),
         recovery=recovery,

@@ -98,6 +98,7 @@ def _as_launched(config: Config) -> Config:
             saved = validate({**saved_runs.trainer_settings(folder), "resume": str(folder), "code": "recorded"})
             saved.trainer.stop_at = config.trainer.stop_at
             saved.trainer.max_time = config.trainer.max_time
+            saved.trainer.profile = config.trainer.profile
             return saved
     return config
 
