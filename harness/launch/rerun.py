@@ -95,6 +95,12 @@ class Rerun:
                 stack.enter_context(parent_at_step(config, self.folder))
             scratch.train(config, self.folder, after_step, fresh)
 
+    def own_compile_cache(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which training has a compile cache that belongs to this rerun, and is empty at first."""
+        cache = self.folder.path.parent / "compile-cache"
+        variables = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
+        return segments.environment(variables)
+
     def attempt_here(
         self, heartbeat: Heartbeat, step: int | None, every_steps: int | None, after_step: AfterStep | None
     ) -> None:

@@ -5,6 +5,7 @@ Two more are with the formats that they belong to: `checkpoint/foreign/formats.p
 
 import datetime
 from collections.abc import Iterable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -112,6 +113,26 @@ def _first_input(node: Any) -> Any:
 def hide_worker() -> None:
     """Make `get_worker_info` say that this is no worker. Streams shard and seed themselves by it."""
     torch.utils.data._utils.worker._worker_info = None
+
+
+def set_recompile_limit(limit: int) -> None:
+    """Let Dynamo compile one function so many times before it runs it eagerly. Torch 2.8 has no public name for it."""
+    import torch._dynamo
+
+    torch._dynamo.config.recompile_limit = limit
+    torch._dynamo.config.accumulated_recompile_limit = limit
+
+
+def failed_guards() -> dict[CodeType, list[str]]:
+    """Return, for each function, why Dynamo could not reuse its compilations. In public, that is only logged."""
+    return torch._dynamo.utils.guard_failures
+
+
+def inductor_options() -> list[str]:
+    """Return the names that `torch.compile` takes in `options`. Its own manual points to this call."""
+    import torch._inductor
+
+    return torch._inductor.list_options()
 
 
 def import_lazy_parts() -> None:

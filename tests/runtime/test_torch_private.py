@@ -74,3 +74,9 @@ def test_writes_to_tensors_are_counted_and_reads_are_not():
     before = private.count_changes(tensors)
     tensors[1].add_(tensors[0] + 1)
     assert private.count_changes(tensors) == before + 1
+
+
+def test_the_switches_of_the_compiler_are_where_they_were():
+    assert {"shape_padding", "dynamic_scale_rblock"} <= set(private.inductor_options())
+    assert torch._dynamo.config.recompile_limit and torch._dynamo.config.accumulated_recompile_limit
+    assert isinstance(private.failed_guards(), dict)

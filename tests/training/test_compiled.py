@@ -1,4 +1,4 @@
-"""One resume under the real torch.compile, with Inductor and a C++ compiler, that is small enough for CI."""
+"""Resumes under the real torch.compile. One with Inductor and a C++ compiler is small enough for CI."""
 
 from pathlib import Path
 
@@ -34,3 +34,37 @@ def test_a_compiled_run_that_is_killed_resumes_bit_for_bit():
     assert_same("run", "straight")
     assert seams("run") == ["exact"]
     assert not any("_orig_mod" in name for name in manifest("run")["tensors"])
+
+
+def _many_compilations(model, lengths):
+    recipe = ("train", "device=cpu", "trainer.compile=true", "model=custom", f"model._target_=compiled.{model}")
+    recipe += ("data=custom", "+data.train._target_=compiled.sequences", f"+data.train.lengths={lengths}")
+    return (*recipe, "task=classify", "data.batch_size=1", "trainer.max_steps=12", "checkpoint.every_steps=5")
+
+
+@pytest.mark.parametrize("kernels", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    ("model", "lengths", "named"), [("Counting", 1, "model.calls"), ("Telling", 12, "Pad the batches")]
+)
+def test_a_model_that_passes_dynamos_limit_stays_compiled_and_is_told_why(model, lengths, named, kernels):
+    recipe = _many_compilations(model, lengths)
+    plant = [("forking.configure_inductor", SETTINGS) if kernels else ("compiled.without_kernels",)]
+    cache = {"TORCHINDUCTOR_CACHE_DIR": str(Path("inductor").absolute())}
+    straight = harness(*recipe, "run.dir=straight", plant=plant, **cache)
+    assert straight.text.count("nine times") == 1 and named in straight.text
+    harness(*recipe, "run.dir=run", plant=[*plant, ("faults.kill_once_at", 12)], **cache)
+    assert_same("run", "straight")
+    assert seams("run") == ["exact"]
+
+
+def test_a_restart_keeps_the_compile_cache_and_a_drill_also_resumes_with_an_empty_one():
+    recipe = (*_many_compilations("Telling", 1), "trainer.max_steps=6")
+    warm = str(Path("inductor").absolute())
+    plant = [("compiled.note_cache",)]
+    harness(*recipe, "run.dir=run", plant=[*plant, ("faults.kill_once_at", 3)], TORCHINDUCTOR_CACHE_DIR=warm)
+    assert Path("caches").read_text().split() == [warm, warm]
+
+    Path("caches").unlink()
+    harness("drill", *recipe[1:], plant=plant, TORCHINDUCTOR_CACHE_DIR=warm, TORCH_COMPILE_DISABLE="1")
+    first, *_, last = Path("caches").read_text().split()
+    assert first == warm and last.endswith("compile-cache")

@@ -83,9 +83,11 @@ def _with_evaluation_in_reach(subject: Config | Script, epoch_batches: int) -> C
 
 def _train(rerun: Rerun, stops: Sequence[int | None], watch: dict[str, Any], fresh: bool) -> RunFolder:
     """Train to each stop in turn, recording the state after every step. `watch` holds the recorder's arguments."""
-    for stop in stops:
+    for number, stop in enumerate(stops):
         after_step = WithShortEpochs(functools.partial(_record, StateRecorder(**watch)), watch["epoch_batches"])
-        rerun.train_to(stop, after_step=after_step, watch=watch, fresh=fresh)
+        # A resume on another machine compiles anew, and a warm cache would hide what that changes.
+        with rerun.own_compile_cache() if number else contextlib.nullcontext():
+            rerun.train_to(stop, after_step=after_step, watch=watch, fresh=fresh)
         if causes.untracked_objects(rerun.folder):  # further interruptions would only take time
             break
     return rerun.folder

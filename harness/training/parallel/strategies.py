@@ -10,6 +10,7 @@ from torch import nn
 
 from harness.checkpoint import shards
 from harness.runtime.ranks import Ranks
+from harness.training.compiling import Compiled
 from harness.training.tasks import TaskModule
 
 
@@ -47,7 +48,7 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 def wrap(task_module: TaskModule, strategy: str, compiled: bool) -> Any:
     """Return what to call for a forward pass: the task module, inside DDP and the compiler if they are asked for."""
     forward = _replicate(task_module) if strategy == "ddp" else task_module
-    return torch.compile(forward, dynamic=False) if compiled else forward
+    return Compiled(forward) if compiled else forward
 
 
 def _replicate(task_module: TaskModule) -> nn.Module:
