@@ -44,7 +44,7 @@ trainer:
 
 checkpoint:
   every_steps: null
-  every_seconds: 120    # the longest gap; crashes shorten it
+  every_seconds: 120    # the longest gap; it is shorter in a young run, and after crashes
   keep_last: 3
   keep_every: null      # also write and keep each multiple of this step
   keep_best: 1          # also keep the best by eval.monitor

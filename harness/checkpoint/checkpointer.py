@@ -114,7 +114,7 @@ class Checkpointer:
 
         self._saved_at = self._began = clock()
         self._crashes = crashes or policy.Crashes()
-        self._interval = policy.best_interval(self._crashes, GUESSED_COST_SECONDS, 0)
+        self._interval = policy.best_interval(rules, self._crashes, GUESSED_COST_SECONDS, 0)
 
         self._has_saved = False  # in this attempt
         self._problem: BaseException | None = None  # of the last save that failed
@@ -142,7 +142,8 @@ class Checkpointer:
         if self._pending and self._pending.result.done():
             self.wait()
         now = self._clock()
-        return policy.is_due(self._rules, step, now - self._saved_at, self._interval) or now >= self._retry_at
+        interval = self._interval if self._retry_at == math.inf else math.inf  # a failing disk gets its pauses
+        return policy.is_due(self._rules, step, now - self._saved_at, interval) or now >= self._retry_at
 
     def is_wanted(self, step: int, evaluation: Mapping[str, float]) -> bool:
         """Return whether exactly this step must be saved, because it is a milestone or among the best."""
@@ -210,7 +211,9 @@ class Checkpointer:
         self._may_be_nan &= set(written.manifest.non_finite)
         self.longest = max(self.longest, pending.stall + written.seconds)
         crashes = self._crashes._replace(seconds=self._crashes.seconds + self._clock() - self._began)
-        self._interval = policy.best_interval(crashes, pending.stall + written.busy_seconds, written.seconds)
+        self._interval = policy.best_interval(
+            self._rules, crashes, pending.stall + written.busy_seconds, written.seconds
+        )
         self._timings = {
             "work/checkpoint_stall_ms": 1e3 * pending.stall,
             "work/checkpoint_write_ms": 1e3 * written.seconds,

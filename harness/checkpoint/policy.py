@@ -7,6 +7,9 @@ from typing import NamedTuple
 from harness.config.schema import CheckpointConfig
 
 SHORTEST_SECONDS = 1.0
+# Before any crash, the gap between saves is this share of the run's age, unless saving would take too much of its time.
+EARLY_GAP_SHARE = 0.1
+EARLY_COST_SHARE = 0.01
 
 
 class Crashes(NamedTuple):
@@ -16,15 +19,20 @@ class Crashes(NamedTuple):
     seconds: float = 0.0
 
 
-def best_interval(crashes: Crashes, cost: float, duration: float) -> float:
-    """Return the seconds between saves at which saving and repeating lost work cost the same (Young's rule).
+def best_interval(rules: CheckpointConfig, crashes: Crashes, cost: float, duration: float) -> float:
+    """Return the seconds between saves that waste the least time. `every_seconds` may still be shorter.
 
-    `cost` is the training time that a save takes away, and `duration` the time until it is on the disk. Without
-    crashes the interval is infinite, which leaves the settings in charge.
+    `cost` is the training time that a save takes away, and `duration` the time until it is on the disk. After crashes,
+    saving and repeating lost work should cost the same (Young's rule). Before any, the gap starts short and grows, so
+    that the first crash loses little. Whoever has chosen the steps to save at gets only those until then.
     """
-    if not crashes.number:
+    if crashes.number:
+        interval = math.sqrt(2 * cost * crashes.seconds / crashes.number)
+    elif rules.every_steps is None:
+        interval = max(EARLY_GAP_SHARE * crashes.seconds, cost / EARLY_COST_SHARE)
+    else:
         return math.inf
-    return max(math.sqrt(2 * cost * crashes.seconds / crashes.number), 2 * duration, SHORTEST_SECONDS)
+    return max(interval, 2 * duration, SHORTEST_SECONDS)
 
 
 def is_due(rules: CheckpointConfig, step: int, seconds_since_save: float, interval: float = math.inf) -> bool:

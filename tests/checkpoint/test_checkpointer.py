@@ -1,3 +1,4 @@
+import itertools
 from pathlib import Path
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 from harness.checkpoint.checkpointer import Checkpointer
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.notes import Notes
+from harness.checkpoint.policy import Crashes
 from harness.config.schema import CheckpointConfig
 
 from support import (
@@ -84,9 +86,11 @@ def test_the_last_few_every_nth_and_the_best_are_kept_across_attempts():
     }
 
 
-def checkpointer_with(clock):
+def checkpointer_with(clock, age=0):
     rules = CheckpointConfig(every_steps=None, every_seconds=120, keep_last=9, keep_every=None, keep_best=0)
-    checkpointer = Checkpointer(Path("checkpoints"), rules, lambda evaluation: None, clock=clock)
+    checkpointer = Checkpointer(
+        Path("checkpoints"), rules, lambda evaluation: None, clock=clock, crashes=Crashes(0, age)
+    )
 
     def save(step, before_commit=lambda: None):
         checkpointer.save((Manifest(step, 0, 0, {}, 1, Notes(), {}, {}), {}, clock()), before_commit)
@@ -96,12 +100,24 @@ def checkpointer_with(clock):
 
 
 def test_checkpoints_fall_due_by_the_time_since_the_last():
-    checkpointer, save = checkpointer_with(clock := Clock())
+    checkpointer, save = checkpointer_with(clock := Clock(), age=3600)
     for step in range(1, 10):
         clock.now += 50
         if checkpointer.is_due(step):
             save(step)
     assert kept(".") == [3, 6, 9]
+
+
+def test_a_young_run_saves_often_and_then_less_and_less():
+    checkpointer, save = checkpointer_with(clock := Clock())
+    saved = [0]
+    save(0)
+    for second in range(1, 3000):
+        clock.now += 1
+        if checkpointer.is_due(second):
+            saved.append(second), save(second)
+    gaps = [later - earlier for earlier, later in itertools.pairwise(saved)]
+    assert gaps[:10] == [1] * 10 and gaps == sorted(gaps) and gaps[-1] == 120
 
 
 def test_a_failing_disk_is_tried_again_after_longer_and_longer_pauses():
