@@ -49,6 +49,7 @@ class ResNet50(Section):
 class Airbench(Section):
     widths: list[Count] = setting()  # the widths of the blocks, each of which halves the image
     views: Literal[1, 2, 6] = setting()  # how many views of an image evaluation averages
+    whiten_on: Count | None = setting(default=None)  # how many training images, drawn at random, fit the whitening
 
 
 @dataclass

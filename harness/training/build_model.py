@@ -10,6 +10,7 @@ from torch import nn
 
 from harness.config.schema import Config
 from harness.config.settings import kind_of, options_of
+from harness.data import permutation
 from harness.models import airbench, mlp, resnet
 from harness.runtime import console, seeding
 from harness.runtime.errors import InputError
@@ -17,7 +18,7 @@ from harness.runtime.hardware import capabilities, devices
 from harness.runtime.seeding import Seeder
 from harness.training import dry_run, fine_tuning, targets, tasks
 from harness.training.inputs.description import Description
-from harness.training.inputs.splits import Splits
+from harness.training.inputs.splits import Split, Splits
 from harness.training.step import StepOptions
 
 _WHITENING_SAMPLES = 1000
@@ -28,12 +29,23 @@ def task_module(config: Config, task: tasks.Task, data: Splits, description: Des
     """Build a new model, freeze what the config names, and return it bound to the task on the data's device."""
     built = tasks.TaskModule(model(config.model, description, data.root, config.seed, data.device), task)
     if isinstance(built.model, airbench.Airbench):
-        built.model.fit_whitening(data.train.first(_WHITENING_SAMPLES)[0])
+        built.model.fit_whitening(_images_to_whiten(config, data))
     fine_tuning.freeze(built.model, config.trainer.freeze, config.trainer.train_only)
     if config.trainer.eval_modules == "train":
         built.model.train()
     _place(built, data, StepOptions.of(config, data.device), config.trainer.channels_last)
     return built
+
+
+def _images_to_whiten(config: Config, data: Splits) -> torch.Tensor:
+    """Return the training images that the whitening layer is fitted to. In class folders the first are of one class."""
+    count = config.model.get("whiten_on")
+    if not count:
+        return data.train.first(_WHITENING_SAMPLES)[0]
+    if not isinstance(data.train, Split):
+        raise InputError("model.whiten_on draws images at random, which a stream does not allow. Set it to null.")
+    mixed = permutation.shuffled(len(data.train), seeding.generator(config.seed, "whitening"))
+    return Split(data.train.source, data.train.chosen(mixed[:count])).first(count)[0]
 
 
 def model(
@@ -86,7 +98,7 @@ def _image_model(kind: str, options: dict[str, Any], shape: list[int], outputs: 
         most_blocks = (min(shape[1:]) - 1).bit_length() - 1  # each halves the image's side
         if not 0 < len(options["widths"]) <= most_blocks:
             raise InputError(f"model.widths needs 1 to {most_blocks} blocks for images of {shape[-1]} px. Correct it.")
-        return airbench.Airbench(channels, outputs, **options)
+        return airbench.Airbench(channels, outputs, options["widths"], options["views"])
     if kind == "resnet20":
         return resnet.resnet20(channels, outputs)
     wanted = options["outputs"] or outputs

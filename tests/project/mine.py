@@ -393,3 +393,9 @@ class Reshuffled:
     def __iter__(self):
         random.shuffle(self.indices)
         return iter(self.indices)
+
+
+def dim_then_bright():
+    """Return 1,000 images of one class, and then 1,000 of another with ten times the contrast."""
+    noise = torch.randn(2000, 3, 4, 4, generator=torch.Generator().manual_seed(0))
+    return [(image * (10 if index >= 1000 else 1), index // 1000) for index, image in enumerate(noise)]

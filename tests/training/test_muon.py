@@ -5,7 +5,8 @@ from harness.models.airbench import Airbench
 from harness.training.muon import Muon
 
 from accelerators import write_cifar10
-from support import assert_same, harness
+from mine import dim_then_bright
+from support import assert_same, harness, tensors
 
 
 def test_a_filter_bank_gets_the_update_that_torchs_muon_gives_its_matrix():
@@ -35,3 +36,15 @@ def test_the_fast_recipe_resumes_exactly_from_inside_an_epoch_and_from_its_edge(
     for stop in (2, 4, "null"):
         harness(*train, "run.dir=run", "resume=auto", f"trainer.stop_at={stop}")
     assert_same("run", "straight")
+
+
+def test_whitening_can_be_fitted_to_a_mixed_sample_of_data_that_is_sorted_by_class():
+    def filters(folder, *overrides):
+        data = ("data=custom", "+data.train._target_=mine.dim_then_bright", "data.batch_size=4", "task=classify")
+        model = ("model=airbench", "model.widths=[4]", "trainer.stop_at=0", "checkpoint.overlap=0")
+        harness("train", *data, *model, f"run.dir={folder}", *overrides)
+        return tensors(folder)["model/whiten.weight"]
+
+    images = torch.stack([image for image, _ in dim_then_bright()])
+    assert torch.nn.functional.conv2d(images, filters("first")).var() > 10
+    assert 0.8 < torch.nn.functional.conv2d(images, filters("mixed", "model.whiten_on=1000")).var() < 1.2
