@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
@@ -45,6 +46,7 @@ class Cursor:
     samples: int = 0
     ends_epoch: bool = False
     latest: Drawn | None = None
+    waited: float = 0.0  # seconds for which the loop had to wait for its batches
 
     expected: BatchNote | None = None  # the checkpoint's note, until the next batch has been held against it
     faults: list[str] = field(default_factory=list)  # signs that the data has changed, which break the seam
@@ -58,6 +60,7 @@ class Cursor:
         self.samples = 0
         self.ends_epoch = False
         self.latest = None
+        self.waited = 0.0
 
     def start_next_epoch(self) -> None:
         """Move to the beginning of the next epoch."""
@@ -103,7 +106,7 @@ class BatchSource:
         cursor.expected = None
         draws = _Peekable(self._draw(cursor.epoch, cursor.offset + cursor.used, expected))
         with cursor.extend_deadline():  # a stream may have to be read again from its start
-            drawn = draws.take()
+            drawn = self._wait_for(draws)
         if expected and not (drawn and is_expected(drawn, expected)):
             cursor.faults.append("the next batch is not the one that was to come, so the data or its order has changed")
         cursor.ends_epoch = drawn is None
@@ -116,10 +119,17 @@ class BatchSource:
                 cursor.ends_epoch = drawn.last
                 cursor.latest = drawn
                 yield drawn.batch
-                drawn = draws.take()
+                drawn = self._wait_for(draws)
         finally:
             if cursor.peek is peek:
                 cursor.peek = lambda: None
+
+    def _wait_for(self, draws: "_Peekable") -> Drawn | None:
+        """Take the next batch, and note in the cursor how long that took."""
+        began = time.perf_counter()
+        drawn = draws.take()
+        self._cursor.waited += time.perf_counter() - began
+        return drawn
 
 
 class _Peekable:

@@ -36,10 +36,12 @@ class MetricsLog:
         on_row: Callable[[Row], object] = lambda row: None,
         clock: Callable[[], float] = time.monotonic,
         digest: int | None = None,
+        data_remedy: str | None = None,
     ) -> None:
         """Open the curve at `path` for appending. `on_row` is called with each row once it is written.
 
         `digest` covers the file's rows before its last one. Without it, the running digest covers only new rows.
+        `data_remedy` is said once if the steps spend much of their time waiting for data.
         """
         self._path = path
         self._file = files.Appender(path)
@@ -56,13 +58,16 @@ class MetricsLog:
         self._last_row_at = self._fetched = clock()
         self._viewed = -math.inf
         self._to_wall_clock = time.time() - self._last_row_at
-        self._speed = Speedometer(device, self._last_row_at)
+        self._speed = Speedometer(device, self._last_row_at, data_remedy)
         self._warned = False
 
-    def add(self, row: Row, samples: int, evaluation: dict[str, float], last: bool) -> None:
-        """Take a finished step's row. A tensor in it is read later, together with others."""
+    def add(self, row: Row, samples: int, evaluation: dict[str, float], last: bool, waited: float = 0.0) -> None:
+        """Take a finished step's row. A tensor in it is read later, together with others.
+
+        `waited` is the number of seconds for which the step had to wait for its batches.
+        """
         now = self._clock()
-        row.update(self._speed.add(now, samples, evaluated=bool(evaluation), last=last))
+        row.update(self._speed.add(now, samples, waited, evaluated=bool(evaluation), last=last))
         self._waiting.append((now, row))
         on_device = len(self._waiting) > 1 or not _PLAIN.issuperset(map(type, row.values()))
         if evaluation:

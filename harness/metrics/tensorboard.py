@@ -25,6 +25,7 @@ _LAYOUT = {
     "Scores": {"Validation and test": r"(val|test)[^/]*/(?!.*loss)"},
     "Speed": {
         "Samples per second": "work/samples_per_second",
+        "Share of time spent waiting for data": "work/data_wait_share",
         "Checkpoint cost (ms)": "work/checkpoint",
         "Peak memory (MiB)": "work/peak_memory",
     },

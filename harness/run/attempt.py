@@ -12,6 +12,7 @@ import torch
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.notes import Notes
 from harness.config import yaml_files
+from harness.data.batches import Cursor
 from harness.data.order import Position
 from harness.metrics import keys, rows
 from harness.metrics.epochs import Epochs
@@ -82,6 +83,7 @@ class Attempt:
             Progress(start.step, total, options.host.is_users) if options.log.progress else None,
             self._on_row,
             digest=notes.curve["digest"] if notes.curve and start.step > self._digest_since else None,
+            data_remedy=options.host.data_remedy,
         )
 
         details = {"numerics": numerics, "changed": changed, "total_steps": total, **self._origin(options)}
@@ -131,12 +133,12 @@ class Attempt:
     # The curve
 
     def add_row(
-        self, row: Row, samples: int, evaluation: dict[str, float], last: bool, outcome: Outcome | None
+        self, row: Row, cursor: Cursor, evaluation: dict[str, float], last: bool, outcome: Outcome | None
     ) -> None:
         """Log a step. `outcome` is given for the step that repeats the end of an overlap."""
         if outcome and self._seam:
             self._seam.repeated_outcome = outcome
-        self.log.add(row, samples, evaluation, last)
+        self.log.add(row, cursor.samples, evaluation, last, cursor.waited)
 
     def _on_row(self, row: Row) -> None:
         """Compare a row, whose values have now come off the device, with what the step gave the first time."""

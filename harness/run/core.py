@@ -222,7 +222,7 @@ class RunCore:
         outcome = Outcome.of_step(self.state, self.cursor, self.options) if self.step == self._step_to_compare else None
         if self._attempt:
             row.update(self._saving.checkpointer.take_timings())
-            self._saving.guarded(self._attempt.add_row, row, self.cursor.samples, evaluation, last, outcome)
+            self._saving.guarded(self._attempt.add_row, row, self.cursor, evaluation, last, outcome)
         if media:
             self.add_media(media)
         stop = self.between_steps(last=last, mid_update=mid_update, save=save)

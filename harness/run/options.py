@@ -32,6 +32,7 @@ class Host:
     # using its objects after a stop. None of that is true of the trainer.
     is_users: bool = False
     command: dict[str, Any] | None = None  # how to start a user's program again, if that is known
+    data_remedy: str | None = None  # what to do if the steps wait for their batches, if anything can be done
 
 
 @dataclass(frozen=True)

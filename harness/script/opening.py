@@ -65,7 +65,8 @@ def plan(
         "eval": best,
         "log": vars(log_config),
     }
-    host = Host("run the cell again" if signals.in_notebook() else "run the script again", is_users=True)
+    how_to_continue = "run the cell again" if signals.in_notebook() else "run the script again"
+    host = Host(how_to_continue, is_users=True, data_remedy="Give the loader more workers (num_workers)")
     monitor = Monitor(eval_config.monitor, eval_config.mode)
     options = RunOptions(folder, settings, host, checkpoint_config, log_config, monitor, Numerics(deterministic))
     return Plan(options, None if mirror is None else urls.of_store("mirror", mirror))

@@ -89,7 +89,7 @@ def options(
     return RunOptions(
         folder,
         settings_of(config),
-        Host(resume_command),
+        Host(resume_command, data_remedy=_data_remedy(config)),
         config.checkpoint,
         config.log,
         Monitor(config.eval.monitor, config.eval.mode),
@@ -98,6 +98,13 @@ def options(
         heartbeat,
         config.trainer.stop_at,
     )
+
+
+def _data_remedy(config: Config) -> str | None:
+    """Return how to get batches sooner. The other kinds of data are batched on the device, and need no workers."""
+    if kind_of(config.data) not in ("custom", "image_folder"):
+        return None
+    return f"Raise data.workers, which is {config.data['workers']} and changes no bit"
 
 
 def plan(config: Config, run: RunCore, batching: Batching, data: Splits) -> Plan:

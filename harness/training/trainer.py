@@ -1,5 +1,6 @@
 """This module is the trainer: it connects a config's objects to a run, and then loops over the steps."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
@@ -58,7 +59,10 @@ def train(
             with heartbeat.extend_deadline():
                 trainer = Trainer(settled, run, device, epoch_batches)
             heartbeat.handover.note_libraries()
-            trainer.fit(after_step)
+            if config.trainer.profile and not ranks.rank:
+                _fit_with_profiler(trainer)
+            else:
+                trainer.fit(after_step)
     except NonFinite as error:
         error.text += f" {_after_nan(error, folder)}"
         raise
@@ -68,6 +72,15 @@ def train(
     if run.best.best:
         console.say(best_text(run.best.best, folder.metrics))
     console.say(f"Finished at step {run.step}.  {metrics_text(run.notes.scores)}".rstrip())
+
+
+def _fit_with_profiler(trainer: "Trainer") -> None:
+    """Train as `Trainer.fit` does, and write a trace of a few steps into the run's folder."""
+    from harness.training.profiling import StepProfiler  # which other runs never import
+
+    path = trainer.run.options.folder.profiles / f"from-step-{trainer.run.step}.pt.trace.json"
+    with contextlib.closing(StepProfiler(path, trainer.device)) as profiler:
+        trainer.fit(lambda _: profiler.after_step())
 
 
 def _recorder(config: Config, folder: RunFolder) -> RunFolder | None:
