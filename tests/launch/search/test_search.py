@@ -26,6 +26,7 @@ from support import (
     harness,
     is_gone,
     kept,
+    python,
     refused,
     status,
     wait_until,
@@ -192,6 +193,15 @@ def test_the_mirror_gets_the_trials_that_it_lacks_without_any_training(searched)
     harness(*SEARCH, f"run.mirror={url}")
     assert sorted(run["step"] for run in status(url)) == [7, 7, 7, 21]
     assert table() == [(each.trial, each.state, each.rung, each.score) for each in searched.trials]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("launcher", ["submitit_local", "joblib"])
+def test_each_rung_goes_through_hydras_launcher(launcher, undisturbed):
+    # A forked command would wait at its exit for joblib's idle workers, so this is a new interpreter.
+    python("-m", "harness", *SEARCH, f"hydra/launcher={launcher}")
+    assert_same_search(HOME, undisturbed)
+    assert len(list(Path("runs/.sweeps").glob("*/job-*.json"))) == 5
 
 
 def events_in(folder):
