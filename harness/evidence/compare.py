@@ -46,7 +46,7 @@ class Comparison:
     compared: tuple[str, ...] = ()  # the logged keys that were compared
     left_out: tuple[str, ...] = ()  # the logged keys that were taken for measurements
     opaque: tuple[str, ...] = ()  # the tracked objects whose state cannot be compared
-    start: int = 0  # the step at which both runs began. An equal state there says nothing of their training
+    origin: int = 0  # the step at which both runs began. An equal state there says nothing of their training
 
     @property
     def step(self) -> int | None:
@@ -56,7 +56,7 @@ class Comparison:
     @property
     def identical(self) -> bool:
         """Return whether a logged result or a trained state was compared, and nothing differs."""
-        has_trained_state = any(step > self.start for step in self.states)
+        has_trained_state = any(step > self.origin for step in self.states)
         return self.step is None and (has_trained_state or comparison.includes_a_result(self.compared))
 
     @property
@@ -90,7 +90,7 @@ def compare(first: Trace, second: Trace) -> Comparison:
     """Compare the rows of the steps that both runs logged, and the states at the steps that both saved."""
     in_rows = comparison.compare_rows(rows.shared(first.metrics, second.metrics))
     result = Comparison(in_rows.steps, [], compared=in_rows.compared, left_out=in_rows.left_out, opaque=first.opaque)
-    result = dataclasses.replace(result, start=min(first.start, second.start))
+    result = dataclasses.replace(result, origin=min(first.start, second.start))
     if difference := in_rows.difference:
         values = (difference.first, difference.second)
         result = dataclasses.replace(result, row_step=difference.step, key=difference.key, values=values)

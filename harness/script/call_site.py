@@ -117,6 +117,13 @@ class CallSite:
                 counters.append(ast.unparse(loop.target.elts[0]))
         return counters
 
+    def epoch_variables(self) -> list[str]:
+        """Return the variables that a loop over `run.epochs` around the call sets."""
+        over_epochs = [
+            loop for loop in self._loops() if isinstance(loop, ast.For) and ".epochs(" in ast.unparse(loop.iter)
+        ]
+        return [ast.unparse(loop.target) for loop in over_epochs]
+
     def deciding_names(self) -> list[str]:
         """Return the variables in the conditions of the loops around the call, unless those only decide on printing."""
         names: set[str] = set()

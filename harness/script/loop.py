@@ -195,7 +195,7 @@ class ScriptLoop:
     def _record(self, resumed: bool = False) -> None:
         """Show the state to the drill's recorder, if this run is being drilled."""
         if self._recorder and not self._core.overlapping:
-            self._recorder.of_script(self._core, self._call_site, resumed)
+            self._recorder.of_script(self._core, self._call_site, self.loop_state.untracked.replaced(), resumed)
 
     def _is_between_steps(self) -> bool:
         is_idle = not (self._values or self.loop_state.stepping or self._batches_in_step)

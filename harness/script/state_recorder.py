@@ -37,6 +37,7 @@ class Recording:
     offset: int = 0
     counters: list[str] = field(default_factory=list)  # the variables that an `enumerate` around the step sets
     deciding: list[str] = field(default_factory=list)  # the variables that the loop's conditions go by
+    replaced: list[str] = field(default_factory=list)  # the optimizers that the loop has made, and nobody tracks
 
     @staticmethod
     def path(folder: Path, step: int, resumed: bool = False) -> Path:
@@ -60,14 +61,18 @@ class StateRecorder:
     epoch_batches: int | None = None  # the host cuts each epoch to this many batches
     _began: float | None = None
 
-    def of_script(self, run: RunCore, call_site: CallSite, resumed: bool = False) -> None:
+    def of_script(self, run: RunCore, call_site: CallSite, replaced: list[str], resumed: bool = False) -> None:
         """Record a script's state, its variables, and the plain attributes of its modules."""
+        variables = call_site.variables()
+        for name in call_site.epoch_variables():  # run.epochs gives these their values, also after a resume
+            variables.pop(name, None)
         self.of_variables(
             run,
-            call_site.variables(),
+            variables,
             resumed,
             counters=call_site.enumerate_counters(),
             deciding=call_site.deciding_names(),
+            replaced=replaced,
         )
 
     def of_variables(self, run: RunCore, variables: Mapping[str, Any], resumed: bool, **of_source: list[str]) -> None:

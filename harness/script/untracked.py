@@ -27,6 +27,7 @@ from harness.script.step_marks import sample_of
 
 MOST_ITEMS = 64  # of each container, when searching the script's variables
 NOT_TRACKED = "is not tracked"  # the drill knows these faults by this
+WAS_REPLACED = f"was replaced in training by another, which {NOT_TRACKED}"
 _AVERAGES = ("ema", "averag", "swa")
 
 
@@ -125,6 +126,10 @@ class Untracked:
         if step > first_step and self._objects.get(name) is not optimizer:  # it is no inner loop's, made for one step
             self._late_optimizers[name] = optimizer
 
+    def replaced(self) -> list[str]:
+        """Return the names of the optimizers that the loop has made and gone on using."""
+        return list(self._late_optimizers)
+
     def _warn(self, name: str, what: str) -> None:
         if name not in self._named:
             self._named.add(name)
@@ -153,7 +158,7 @@ class Untracked:
         for name, fingerprint in saved.items():
             if fingerprint is None:
                 if not at_epoch_start:  # there, the loop may well make it anew in any case
-                    yield f"{name} was replaced in training by another, which {NOT_TRACKED}"
+                    yield f"{name} {WAS_REPLACED}"
             elif name in self._objects and fingerprint != self._first[name]:
                 if _surely_matters(name, self._objects[name]):
                     yield f"{name} changes in training, and {NOT_TRACKED}"

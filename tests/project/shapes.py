@@ -243,7 +243,7 @@ def look_at_the_first_batch_to_build_the_model(run):
     for _ in run.epochs(EPOCHS):
         for batch in batches:
             update(run, model, optimizer, batch)
-        run.log(val_first=model(inputs).mean())
+        run.log(val_loss=model(inputs).mean())
 
 
 @exact
@@ -535,7 +535,7 @@ def untracked_optimizer(run):
     plain_epochs(run, model, optimizer, shuffled())
 
 
-@flagged("optimizer was replaced", "train/loss is", "the state of")
+@flagged("optimizer was replaced", "train/loss is", "the state of", "the model is not")
 def optimizer_replaced_in_the_second_epoch(run):
     model, optimizer = tracked(run)
     for epoch in run.epochs(EPOCHS):
@@ -567,7 +567,7 @@ def untracked_generator_that_is_seldom_used(run):
         run.end_step()
 
 
-@flagged("train/loss is", "train/lr is", "the state of")
+@flagged("train/loss is", "train/lr is", "the state of", "the model is not")
 def counter_in_a_variable(run):
     model, optimizer = tracked(run)
     count = 0

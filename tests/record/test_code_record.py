@@ -103,7 +103,9 @@ def test_a_script_is_restarted_and_reproduced_from_its_record():
     command.ends()
     assert seams("run") == ["exact"] and b"hunter2" not in everything("run")
     os.remove("train.py")
-    assert "identical in 9 shared steps, and the whole state" in harness("reproduce", "run").text
+    assert "HARNESS_SECRET_API_KEY" in harness("reproduce", "run", status=2).text
+    reproduced = harness("reproduce", "run", HARNESS_SECRET_API_KEY="hunter2")
+    assert "identical in 9 shared steps, and the whole state" in reproduced.text
 
 
 @pytest.mark.slow

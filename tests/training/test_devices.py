@@ -34,7 +34,7 @@ def test_a_run_goes_to_a_device_and_back_with_all_its_state(device, optimizer, s
     assert "Numerics changed" in on(device, "run", *recipe, "trainer.stop_at=12").text
     on("cpu", "run", *recipe)
     assert [attempt["device"] for attempt in status("run")["attempts"]] == ["cpu", f"{device}:0", "cpu"]
-    assert seams("run") == ["close", "restored"]
+    assert seams("run") == ["close", "close"]
     assert column("run") == pytest.approx(column(straight(*recipe)), rel=0.02)  # the numerics changed
 
 
@@ -59,7 +59,7 @@ def test_both_optimizers_of_a_gan_change_device(device):
     harness(*gan, "device=cpu", "trainer.stop_at=5")
     harness(*gan, f"device={device}", "trainer.stop_at=10", **having(device))
     harness(*gan, "device=cpu")
-    assert seams("run") == ["restored"] * 2 and kept("run")[-1] == 16
+    assert seams("run") == ["close"] * 2 and kept("run")[-1] == 16
 
 
 def test_images_are_augmented_on_the_device_as_on_the_cpu(device):
@@ -75,7 +75,7 @@ def test_precision_may_change_and_the_scaler_comes_and_goes():
     for step, precision in {4: "fp32", 8: "fp16", 12: "bf16", 16: "fp16", 20: "fp32"}.items():
         tiny("run", f"precision={precision}", f"trainer.stop_at={step}")
         scaled.append("scaler" in manifest("run")["state"])
-    assert scaled == [False, True, False, True, False] and seams("run") == ["restored"] * 4
+    assert scaled == [False, True, False, True, False] and seams("run") == ["close"] * 4
 
 
 @needs_sim

@@ -30,7 +30,8 @@ def test_the_default_experiment_learns():
 
 @pytest.mark.parametrize("experiment", sorted(path.stem for path in (CONF / "experiment").glob("*.yaml")))
 def test_any_optimizer_and_scheduler_goes_on_any_experiment(experiment):
-    config = Composer().config([f"experiment={experiment}", "optimizer=adamw", "scheduler=plateau"])
+    needed = ["data.path=rows.csv", "data.target=label"] if experiment == "table" else []
+    config = Composer().config([f"experiment={experiment}", "optimizer=adamw", "scheduler=plateau", *needed])
     assert (config.name, config.optimizer["_kind_"], config.scheduler["_kind_"]) == (experiment, "adamw", "plateau")
     assert "momentum" not in config.optimizer
 

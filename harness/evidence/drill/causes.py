@@ -7,7 +7,9 @@ from harness.metrics import keys
 from harness.record.folder import RunFolder
 from harness.runtime import console
 from harness.script.state_recorder import Recording
-from harness.script.untracked import NOT_TRACKED
+from harness.script.untracked import NOT_TRACKED, WAS_REPLACED
+
+_TRACK_IT = "Make it once, above the loop, and give it to run.track."
 
 
 def why_not_repeatable(folder: RunFolder) -> str:
@@ -46,7 +48,7 @@ class Diagnosis:
         faults = _faults(self.killed)
         untracked = untracked_objects(self.killed)
         if untracked:
-            return f"{untracked[0]}. Make it once, above the loop, and give it to run.track."
+            return f"{untracked[0]}. {_TRACK_IT}"
         if self.comparison.identical:
             return f"A seam is broken: {faults[0]}." if faults else None
         return " ".join(self._advice()) or self._general_advice()
@@ -65,10 +67,12 @@ class Diagnosis:
         """Return a sentence for each kind of untracked value that differed when the runs first did."""
         step = self.comparison.step or 0
         differing = self._differing(step, self._at(self.killed, step))
-        counters = [name for name in self._at(self.straight, step).counters if name in differing]
+        # An epoch's last step ends outside the loop over the batches, so the step before it is asked too.
+        counters = {*self._at(self.straight, step).counters, *self._at(self.straight, step - 1).counters}
+        counters &= set(differing)
         attributes = [name for name in differing if self._is_attribute(name)]
         variables = [name for name in self._forgotten() if name not in (*attributes, *counters)]
-        advice = []
+        advice = [f"{name} {WAS_REPLACED}. {_TRACK_IT}" for name in self._lost_optimizers(step)]
         if attributes:
             advice.append(
                 f"{console.some(attributes, 3)} changes during training, and is in no state_dict. Make it a buffer, or "
@@ -76,7 +80,7 @@ class Diagnosis:
             )
         if counters:
             advice.append(
-                f"{console.some(counters)} comes from enumerate, which starts again at 0 after a resume in mid-epoch. "
+                f"{console.some(sorted(counters))} comes from enumerate, which starts again at 0 after a resume in mid-epoch. "
                 "Count by run.step instead."
             )
         if variables:
@@ -85,6 +89,11 @@ class Diagnosis:
                 "and an object that has no state_dict inside harness.Opaque."
             )
         return advice
+
+    def _lost_optimizers(self, step: int) -> list[str]:
+        """Return the loop's own optimizers that the straight run had at `step`, and the interrupted one had not."""
+        has_still = self._at(self.killed, step).replaced
+        return [name for name in self._at(self.straight, step).replaced if name not in has_still]
 
     def _general_advice(self) -> str:
         if self.comparison.key and keys.is_lr(self.comparison.key):
