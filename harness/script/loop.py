@@ -183,7 +183,9 @@ class ScriptLoop:
 
     def _after_boundary(self, stop: Stop | None, last: bool) -> None:
         """Do what had to wait for a moment at which the state is whole."""
-        obey(stop)
+        if stop:
+            self._record()
+            obey(stop)
         pause = self._wanted_pause
         self._wants_save = False
         self._wanted_pause = None

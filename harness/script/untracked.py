@@ -28,6 +28,7 @@ from harness.script.step_marks import sample_of
 MOST_ITEMS = 64  # of each container, when searching the script's variables
 NOT_TRACKED = "is not tracked"  # the drill knows these faults by this
 WAS_REPLACED = f"was replaced in training by another, which {NOT_TRACKED}"
+_SHARED_BY_VALUE = (int, float, str)  # two variables may hold the same such object by chance
 _AVERAGES = ("ema", "averag", "swa")
 
 
@@ -38,7 +39,7 @@ def named_objects(variables: Mapping[str, Any], depth: int = 2) -> Iterator[tupl
     for _ in range(depth + 1):
         inner: list[tuple[str, Any]] = []
         for name, value in level:
-            if id(value) not in seen:
+            if id(value) not in seen or isinstance(value, _SHARED_BY_VALUE):
                 seen.add(id(value))
                 yield name, value
                 inner += itertools.islice(_members(name, value), MOST_ITEMS)

@@ -68,8 +68,8 @@ class Diagnosis:
         step = self.comparison.step or 0
         differing = self._differing(step, self._at(self.killed, step))
         # An epoch's last step ends outside the loop over the batches, so the step before it is asked too.
-        counters = {*self._at(self.straight, step).counters, *self._at(self.straight, step - 1).counters}
-        counters &= set(differing)
+        enumerated = {*self._at(self.straight, step).counters, *self._at(self.straight, step - 1).counters}
+        counters = [name for name in differing if name in enumerated]
         attributes = [name for name in differing if self._is_attribute(name)]
         variables = [name for name in self._forgotten() if name not in (*attributes, *counters)]
         advice = [f"{name} {WAS_REPLACED}. {_TRACK_IT}" for name in self._lost_optimizers(step)]
@@ -80,7 +80,7 @@ class Diagnosis:
             )
         if counters:
             advice.append(
-                f"{console.some(sorted(counters))} comes from enumerate, which starts again at 0 after a resume in mid-epoch. "
+                f"{console.some(counters)} comes from enumerate, which starts again at 0 after a resume in mid-epoch. "
                 "Count by run.step instead."
             )
         if variables:
