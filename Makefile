@@ -4,7 +4,7 @@ WORKERS ?= 2
 # The slow tests come first. Handing out a few at a time lets the workers finish together.
 PYTEST := -m pytest --numprocesses $(WORKERS) --maxschedchunk 4 --durations 25
 
-.PHONY: train test test-slow test-both test-long test-device test-windows test-ipex lint
+.PHONY: train test test-slow test-both test-long test-device test-windows test-ipex lint reference
 
 train: .venv/installed-for-training
 	$(BIN)/python -m harness train $(ARGS)
@@ -43,6 +43,10 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# Write the tables of docs/reference.md from the code
+reference: .venv/installed
+	$(BIN)/python tests/reference.py
 
 .venv/installed-for-training: pyproject.toml
 	$(PYTHON) install.py --venv .venv

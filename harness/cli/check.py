@@ -18,11 +18,11 @@ from harness.runtime.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN")
+    parser.add_argument("run", metavar="RUN", help="a run's folder, or the URL of its mirror")
     parser.add_argument("--against", metavar="OTHER", help="also find the first step at which two runs diverge")
     parser.add_argument("--replay", action="store_true", help="also train straight across the newest seam")
     choosing.add_allow_writes(parser)
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     configuring.add_arguments(parser)
     parser.add_argument("--run", metavar="FOLDER", help="the Run of a script to drill (default: its first)")
     choosing.add_allow_writes(parser)
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:

@@ -28,10 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a run, a checkpoint or a file of weights")
     configuring.add_arguments(parser)
     choosing.add_arguments(parser)
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
     parser.add_argument("--errors", action="store_true", help="write a page of what the model gets wrong")
     parser.add_argument("-o", "--output", metavar="FILE.html", help="where that page goes (default: errors.html)")
-    parser.add_argument("--split", choices=["val", "test", "train"], help="what that page is of (default: val)")
+    parser.add_argument(
+        "--split", choices=["val", "test", "train"], help="the split that the page shows (default: val)"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

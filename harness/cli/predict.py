@@ -17,12 +17,17 @@ from harness.runtime.errors import InputError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run, or one of its checkpoints")
     parser.add_argument("paths", nargs="+", metavar="PATH", help="images, folders of images, or CSV files")
-    parser.add_argument("-o", "--output", metavar="FILE.csv", help="instead of standard output")
+    parser.add_argument("-o", "--output", metavar="FILE.csv", help="write here instead of to standard output")
     parser.add_argument("--best", action="store_true", help="the best checkpoint of a run, a search or a sweep")
     parser.add_argument("--ema", action="store_true", help="the averaged weights")
-    parser.add_argument("--device", default="auto")
-    parser.add_argument("--encoding", help="of the CSV files, if it is not that of the run's own")
-    parser.add_argument("--decimal", choices=[".", ","], metavar="MARK", help="theirs, if their numbers leave it open")
+    parser.add_argument("--device", default="auto", help="where to run the model (default: auto)")
+    parser.add_argument("--encoding", help="the CSV files' text encoding, if it differs from the training data's")
+    parser.add_argument(
+        "--decimal",
+        choices=[".", ","],
+        metavar="MARK",
+        help="the CSV files' decimal mark, if their numbers leave it open",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

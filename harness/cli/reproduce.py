@@ -26,11 +26,13 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN")
-    parser.add_argument("overrides", nargs="*", metavar="key=value", help="such as data.root=PATH")
-    parser.add_argument("--steps", type=int, metavar="N", help="only the first N")
+    parser.add_argument("run", metavar="RUN", help="a run's folder, or the URL of its mirror")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="key=value", help="settings that must differ, such as data.root=PATH"
+    )
+    parser.add_argument("--steps", type=int, metavar="N", help="train only the first N steps")
     choosing.add_allow_writes(parser)
-    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:

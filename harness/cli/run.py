@@ -9,10 +9,17 @@ from harness.runtime.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--max-restarts", type=int, default=5, help="in a row, without a new checkpoint (default: 5)")
-    parser.add_argument("--hang-seconds", type=float, default=600, help="without a step; 0 is no limit (default: 600)")
-    parser.add_argument("script", metavar="SCRIPT")
-    parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...")
+    parser.add_argument(
+        "--max-restarts", type=int, default=5, help="restarts in a row without a new checkpoint (default: 5)"
+    )
+    parser.add_argument(
+        "--hang-seconds",
+        type=float,
+        default=600,
+        help="restart after so long without a step; 0 is no limit (default: 600)",
+    )
+    parser.add_argument("script", metavar="SCRIPT", help="the Python file to run")
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="...", help="the script's own arguments")
 
 
 def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:

@@ -159,6 +159,10 @@ def kill_once_at(step):
     _before_update(lambda count, _: count == step and mine.first_time("kill") and mine.FAULTS["kill"]())
 
 
+def wait_at(step):
+    _before_update(lambda count, _: count == step and mine.FAULTS["wait"]())
+
+
 def add_to_path(folder):
     sys.path.append(folder)
 
