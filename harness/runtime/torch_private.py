@@ -4,7 +4,8 @@ Two more are with the formats that they belong to: `checkpoint/foreign/formats.p
 """
 
 import datetime
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from types import CodeType
 from typing import Any
 
@@ -108,6 +109,25 @@ def cross_entropy_denominator(loss: torch.Tensor) -> torch.Tensor | None:
 def _first_input(node: Any) -> Any:
     """Return the autograd node that produced a node's first input, if there is one."""
     return node.next_functions[0][0] if node and node.next_functions else None
+
+
+def intercept_kernels(handlers: Mapping[str, Callable[..., Any]]) -> object:
+    """Have `handler(kernel, *arguments)` called in place of each named ATen operator's kernel, while the result lives.
+
+    To replace a device's kernel is public, but then nothing in torch 2.8 can call the original. So the handlers sit at
+    the last dispatch key above the devices' own, which these operators otherwise skip.
+    """
+    devices_keys = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def call(handler: Callable[..., Any], operator: Any, keys: Any, *arguments: Any) -> Any:
+        return handler(functools.partial(operator.redispatch, keys & devices_keys), *arguments)
+
+    library = torch.library.Library("aten", "IMPL")
+    for name, handler in handlers.items():
+        base, _, overload = name.partition(".")
+        operator = getattr(getattr(torch.ops.aten, base), overload or "default")
+        library.impl(operator, functools.partial(call, handler, operator), "BackendSelect", with_keyset=True)
+    return library
 
 
 def hide_worker() -> None:

@@ -10,7 +10,7 @@ from torch import nn
 from harness.data import order
 from harness.runtime import torch_private
 from harness.runtime.errors import InputError
-from harness.runtime.hardware import devices
+from harness.runtime.hardware import devices, refusals
 from harness.runtime.seeding import Seeder
 from harness.training import tasks
 from harness.training.inputs.micro_batches import MicroBatching
@@ -64,7 +64,11 @@ def try_out(task_module: tasks.TaskModule, split: Any, samples: int, seed: int, 
     Seeder(seed, "rehearsal", devices=devices.seeders([device])).reseed()
     with traceless(task_module):
         for objective in task_module.objectives:
-            task_module(split.first(samples), objective)
+            try:
+                task_module(split.first(samples), objective)
+            except RuntimeError as problem:
+                refusals.raise_for_trainer(problem, task_module)
+                raise
 
 
 def has_single_sample(batching: order.Batching, micro_batching: MicroBatching) -> bool:

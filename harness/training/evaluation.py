@@ -16,7 +16,7 @@ from harness.config.schema import EvalConfig
 from harness.metrics import keys
 from harness.metrics.best import BestTracker
 from harness.runtime.errors import InputError
-from harness.runtime.hardware import capabilities, devices
+from harness.runtime.hardware import capabilities, devices, refusals
 from harness.runtime.heartbeat import Heartbeat
 from harness.runtime.seeding import Seeder
 from harness.training import dry_run
@@ -96,7 +96,11 @@ class Evaluator:
 
     def _means(self, model: TaskModule, split: Any, most: int | None) -> dict[str, float]:
         """Return one model's metrics: the task's means, what it derives from them, and the metric objects' results."""
-        values = self._collect(model, split, most)
+        try:
+            values = self._collect(model, split, most)
+        except RuntimeError as problem:
+            refusals.raise_for_trainer(problem, model)
+            raise
         means = self._means_by_parts(values) if self.micro_batching.virtual else self._means_by_ranks(values)
         if summarise := getattr(model.task, "summarise", None):
             means |= {key: float(value) for key, value in summarise(means).items()}

@@ -13,7 +13,7 @@ from harness.checkpoint import optimizers, shards
 from harness.config.schema import Config
 from harness.config.settings import kind_of
 from harness.runtime.errors import InputError
-from harness.runtime.hardware import capabilities
+from harness.runtime.hardware import capabilities, refusals
 from harness.runtime.heartbeat import FOREVER, SLOW, Heartbeat
 from harness.runtime.ranks import Ranks
 from harness.training.denominators import Denominators
@@ -91,6 +91,7 @@ class TrainStep:
         """`forward` is the task module, inside whatever DDP and the compiler have put around it."""
         self.scaler = scaler
         self._forward = forward
+        self._task_module = task_module
         self._objectives = objectives
         self._options = options
         self._ranks = ranks
@@ -109,18 +110,27 @@ class TrainStep:
     def __call__(self, batch: MicroBatches) -> dict[str, Any]:
         """Train on one batch, and return what to log."""
         shape = _shape(batch)
-        if shape in self._seen_shapes:
-            return self._update(batch)
-        # The first batch of each shape is slow without being a hang, since kernels are chosen or compiled for it.
-        self._seen_shapes.add(shape)
         try:
+            if shape in self._seen_shapes:
+                return self._update(batch)
+            # The first batch of each shape is slow without being a hang, since kernels are chosen or compiled for it.
+            self._seen_shapes.add(shape)
             with self._heartbeat.extend_deadline(FOREVER if self._options.compiled else SLOW):
                 return self._update(batch)
         except RuntimeError as problem:
-            if "does not have a deterministic implementation" not in str(problem):
-                raise
-            cause = str(problem).partition(", but")[0]
-            raise InputError(f"{cause}. To train without equal bits: trainer.deterministic=false") from None
+            refusals.raise_for_trainer(self._uncompiled(problem, batch), self._task_module)
+            raise
+
+    def _uncompiled(self, problem: RuntimeError, batch: MicroBatches) -> RuntimeError:
+        """Meet a refused operator again without the compiler, whose code does not show the layer that needs it."""
+        if self._options.compiled and self._options.strategy != "fsdp" and refusals.is_refusal(problem):
+            try:
+                with self._autocast:
+                    for objective in self._objectives:
+                        self._task_module(batch[0].inputs, objective.name)
+            except RuntimeError as again:
+                return again if refusals.is_refusal(again) else problem
+        return problem
 
     def _update(self, batch: MicroBatches) -> dict[str, Any]:
         """Train each objective, bring the scaler, the buffers and the EMA up to date, and return what to log."""

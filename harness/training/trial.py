@@ -25,7 +25,7 @@ def take_steps(config: Config, heartbeat: Heartbeat) -> None:
     device = preflight.device_for(config, ranks, heartbeat)
     config = preflight.with_precision(config, device)
     threads = preflight.threads(config, device, {}, ranks)
-    with heartbeat.extend_deadline(), devices.numerics(config.trainer.deterministic, threads):
+    with heartbeat.extend_deadline(), devices.numerics(config.trainer.deterministic, threads, device):
         parts = build.parts(config, device, ranks, heartbeat)
         with heartbeat.extend_deadline(FOREVER):  # nothing tells a download from a hang
             epochs = samplers.training(config.data, parts.data, config.seed, parts.micro_batching)

@@ -13,7 +13,7 @@ import torch
 
 from harness.runtime import torch_private
 from harness.runtime.errors import InputError
-from harness.runtime.hardware import builds
+from harness.runtime.hardware import builds, refusals
 
 CPU = torch.device("cpu")
 KINDS = ("cuda", "xpu", "mps")
@@ -203,8 +203,11 @@ def cores() -> int:
 
 
 @contextlib.contextmanager
-def numerics(deterministic: bool, threads: int | None) -> Iterator[None]:
-    """Set PyTorch's process-wide determinism and thread count for a block, and put them back afterwards."""
+def numerics(deterministic: bool, threads: int | None, device: torch.device | None = None) -> Iterator[None]:
+    """Set PyTorch's process-wide determinism and thread count for a block, and put them back afterwards.
+
+    `device` is the one that the block computes on, if that is known.
+    """
     flags: Any = torch.utils.deterministic
     cudnn = torch.backends.cudnn
     was_deterministic = torch.are_deterministic_algorithms_enabled()
@@ -213,6 +216,8 @@ def numerics(deterministic: bool, threads: int | None) -> Iterator[None]:
     was_benchmarking = cudnn.benchmark
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        if (device or resolve("auto")) != CPU:
+            refusals.intercept()
     torch.use_deterministic_algorithms(deterministic)
     torch.set_num_threads(threads or had_threads)
     flags.fill_uninitialized_memory = False  # a debugging aid that costs a pass over each new tensor

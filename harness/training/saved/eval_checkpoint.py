@@ -35,7 +35,7 @@ def evaluate_checkpoint(
     if checkpoint and checkpoint.kinds.get("ema") == "module":
         entries["_ema"] = "ema"
     metrics: dict[str, float] = {}
-    with devices.numerics(config.trainer.deterministic, preflight.threads(config, device, {}, Ranks())):
+    with devices.numerics(config.trainer.deterministic, preflight.threads(config, device, {}, Ranks()), device):
         parts = parts_for(config, device, source)
         task = parts.task
         if not hasattr(task, "evaluate"):
