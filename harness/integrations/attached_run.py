@@ -62,6 +62,8 @@ class AttachedRun:
         self.cleanup.__exit__(kind, error, traceback)
 
     def _add_remedy(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if hasattr(self, "core"):
+            advice.explain_refusal(error, self.core)
         if isinstance(error, NonFinite):
             error.text += f" {advice.after_nan(error, self.core.options.folder)}"
 

@@ -74,7 +74,8 @@ class RunCore:
         """Find the newest good checkpoint, and take the position and the notes from it."""
         options = self.options
         with contextlib.ExitStack() as cleanup:
-            cleanup.enter_context(devices.numerics(options.numerics.deterministic, options.numerics.threads))
+            numerics = options.numerics
+            cleanup.enter_context(devices.numerics(numerics.deterministic, numerics.threads, numerics.device))
             with options.heartbeat.extend_deadline():
                 resumed = options.ranks.on_rank0(options.folder.newest_checkpoint)
             if resumed:

@@ -12,6 +12,7 @@ from harness.record.folder import RunFolder
 from harness.run.core import RunCore
 from harness.runtime import console
 from harness.runtime.errors import InputError, NonFinite
+from harness.runtime.hardware import refusals
 from harness.script.opening import as_plain
 
 
@@ -69,3 +70,10 @@ def after_nan(error: NonFinite, folder: RunFolder) -> str:
         return "Running the script again looks into it."
     export = console.command("export", folder, "--step", error.step - 1, "-o", "before.pt")
     return f"Lower the learning rate or clip the gradients, in a new run. For the state just before it: {export}"
+
+
+def explain_refusal(error: BaseException | None, core: RunCore) -> None:
+    """Reword an error that refuses a kernel under deterministic algorithms, so that it names the layer and a remedy."""
+    if error and refusals.is_refusal(error):
+        models = list(core.state.of_kind("module").values())
+        error.args = (refusals.explanation(error, models, "deterministic=False"),)

@@ -100,6 +100,8 @@ class Run:
             self._loop.leave()
 
     def _add_remedy(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if self._entered:
+            advice.explain_refusal(error, self._core)
         if isinstance(error, NonFinite):
             error.text += f" {advice.after_nan(error, self._core.options.folder)}"
 
