@@ -1,7 +1,8 @@
 """A device named "sim", for tests. It computes on the CPU, and has the habits and the gaps of a real one.
 
 It refuses to mix its tensors with the CPU's. A copy to pinned memory that does not block lands only when the host
-next waits for the device. `counts` has its operators and those waits.
+next waits for the device. `counts` has its operators and those waits. With CUDA's profiles it refuses, under
+deterministic algorithms, the kernels that CUDA refuses.
 
 PyTorch sees an out-of-tree backend. Installing it changes the whole process, so only a command's own does.
 """
@@ -20,11 +21,19 @@ from torch.utils import backend_registration
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+import cuda_refusals
+
 aten = torch.ops.aten
 CROSSING = (aten.copy_.default, aten._to_copy.default, aten.index.Tensor)
 SIZED_BY_VALUES = (aten._local_scalar_dense.default, aten.nonzero.default, aten.masked_select.default)
 LOW_PRECISION = ("conv2d", "linear", "matmul", "addmm", "mm", "bmm")
 FULL_PRECISION = ("cross_entropy_loss", "mse_loss", "softplus")
+# Python sees these operators ahead of the dispatcher's lower keys, which a real device's tensors pass through.
+THROUGH_DISPATCHER = {
+    *cuda_refusals.KERNELS,
+    *(aten.grid_sampler_2d.default, aten.grid_sampler_3d.default, aten._ctc_loss.default),
+}
+LOWER_KEYS = torch.DispatchKeySet(torch.DispatchKey.BackendSelect).add(torch.DispatchKey.PrivateUse1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,11 +44,12 @@ class Profile:
     bf16: str = "native"  # or emulated, or absent
     streams: bool = True
     fused_unscales: bool = True
+    refuses_like_cuda: bool = False
 
 
 PROFILES = {
-    "cuda": Profile("Simulated CUDA"),
-    "turing": Profile("Simulated CUDA before Ampere", bf16="emulated"),
+    "cuda": Profile("Simulated CUDA", refuses_like_cuda=True),
+    "turing": Profile("Simulated CUDA before Ampere", bf16="emulated", refuses_like_cuda=True),
     "arc_b": Profile("Simulated Arc B-series"),
     "arc_a": Profile("Simulated Arc A-series", fp64=False),
     "mps": Profile("Simulated MPS", fp64=False, reports_fp64=False, streams=False),
@@ -65,6 +75,8 @@ class OnSim(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operator, types, arguments=(), options=None):
+        if operator in THROUGH_DISPATCHER:
+            return _dispatch(operator, *arguments, **(options or {}))
         return compute(operator, *arguments, **(options or {}))
 
     def __tensor_flatten__(self):
@@ -93,6 +105,30 @@ def unwrapped(value):
     if isinstance(value, torch.device):
         return torch.device("cpu")
     return getattr(value, "real_tensor", value)
+
+
+def _dispatch(operator, *arguments, **options):
+    try:
+        if operator.has_kernel_for_dispatch_key("BackendSelect"):
+            return operator.redispatch(LOWER_KEYS, *arguments, **options)
+        return _refuse_or_compute(operator, *arguments, **options)
+    except RuntimeError as error:
+        if torch._C._current_graph_task_id() < 0:
+            raise
+        # An exception from a kernel in the backward pass would abort the process, since it unwinds through a device
+        # guard that is written in Python. So it is raised as that pass ends.
+        torch.autograd.Variable._execution_engine.queue_callback(functools.partial(_raise, error))
+        return compute(operator, *arguments, **options)
+
+
+def _raise(error):
+    raise error
+
+
+def _refuse_or_compute(operator, *arguments, **options):
+    if profile.refuses_like_cuda:
+        cuda_refusals.check(operator, *arguments, **options)
+    return compute(operator, *arguments, **options)
 
 
 def compute(operator, *arguments, **options):
@@ -235,6 +271,8 @@ def install(name=None):
     autocast.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
     for operator in (*LOW_PRECISION, *FULL_PRECISION):
         direct.impl(operator, _autocast(operator, operator in LOW_PRECISION), "AutocastPrivateUse1")
+    for operator in THROUGH_DISPATCHER:
+        direct.impl(operator, functools.partial(_refuse_or_compute, operator), "PrivateUse1")
     direct.impl("_copy_from", _copy_from, "PrivateUse1")
     direct.impl("empty_strided", lambda *a, **k: compute(aten.empty_strided.default, *a, **k), "PrivateUse1")
     torch.__future__.set_swap_module_params_on_conversion(True)

@@ -1,9 +1,11 @@
+from pathlib import Path
+
 import torch
 from torch import nn
 
 from harness.runtime import torch_private as private
 
-from support import python
+from support import harness, python
 
 
 def test_the_list_kernels_change_their_first_list():
@@ -28,6 +30,18 @@ def test_the_marks_that_pytorch_leaves_on_objects():
     assert set(vars(optimizer)) - before == {private.STEP_MARK}
     model.register_buffer("kept", torch.ones(1)), model.register_buffer("not", torch.ones(1), persistent=False)
     assert list(private.unsaved_buffers(model)) == ["not"]
+
+
+def test_an_intercepted_kernel_is_reached_from_autograd_and_can_call_the_original():
+    script = """
+import torch
+from harness.runtime import torch_private
+kept = torch_private.intercept_kernels({"reflection_pad1d_backward": lambda kernel, *given: 10 * kernel(*given)})
+torch.nn.ReflectionPad1d(1)(x := torch.ones(1, 3, requires_grad=True)).sum().backward()
+print(x.grad.tolist())
+"""
+    Path("intercept.py").write_text(script)
+    assert harness("intercept.py").stdout == "[[10.0, 30.0, 10.0]]\n"
 
 
 def test_a_sparse_tensor_is_read_without_coalescing_it():
