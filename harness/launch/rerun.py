@@ -34,6 +34,7 @@ from harness.runtime import command_secrets, console, urls
 from harness.runtime.errors import InputError, RunError
 from harness.runtime.hardware import devices
 from harness.runtime.heartbeat import Heartbeat
+from harness.runtime.ranks import Ranks
 from harness.script import sandbox
 from harness.script.control import ScratchRun
 from harness.script.wanted_run import WantedRun, copy_checkpoint
@@ -86,7 +87,7 @@ class Rerun:
         if isinstance(self.subject, Script):
             self._run_script(self.subject, ScratchRun(str(self.folder.path), step, every_steps, watch))
             return
-        config = self._prepare(step, every_steps)
+        config = self.prepare(step, every_steps)
         if config.strategy != "single":
             scratch.train_on_ranks(config, self.folder, ranks)
             return
@@ -102,12 +103,18 @@ class Rerun:
         return segments.environment(variables)
 
     def attempt_here(
-        self, heartbeat: Heartbeat, step: int | None, every_steps: int | None, after_step: AfterStep | None
+        self,
+        heartbeat: Heartbeat,
+        step: int | None,
+        every_steps: int | None,
+        after_step: AfterStep | None,
+        ranks: Ranks | None = None,
     ) -> None:
         """Make one attempt of a config in this process, without a supervisor, and pause at `step`."""
-        train_in_this_process(self.folder, self._prepare(step, every_steps), heartbeat, after_step, quiet=True)
+        config = self.prepare(step, every_steps)
+        train_in_this_process(self.folder, config, heartbeat, after_step, quiet=True, ranks=ranks)
 
-    def _prepare(self, step: int | None, every_steps: int | None) -> Config:
+    def prepare(self, step: int | None, every_steps: int | None) -> Config:
         """Create the scratch run if it is new, and return the config to train it with."""
         assert isinstance(self.subject, Config)
         config = scratch.quiet(self.subject, step, every_steps)

@@ -36,10 +36,11 @@ def attempt(
     heartbeat: Heartbeat,
     after_step: Callable[[trainer.Trainer], object] | None = None,
     quiet: bool = False,
+    ranks: Ranks | None = None,
 ) -> None:
     """Train the run in this process, as its only rank. With `quiet`, only errors reach the terminal."""
     with console.showing(logging.ERROR) if quiet else contextlib.nullcontext():
-        trainer.train(config, folder, heartbeat, Ranks(), after_step)
+        trainer.train(config, folder, heartbeat, ranks or Ranks(), after_step)
 
 
 class TrainerAttempts(Attempts):
