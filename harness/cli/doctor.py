@@ -1,6 +1,7 @@
 """List the devices and versions on this machine, and what to install for those that are missing.
 
 With --test, runs are trained, killed and resumed on the device, and their bits compared. It needs no download.
+With --test --full, everything that can differ on a GPU is checked and timed, within eight minutes.
 It exits with 0 if everything holds, 1 if not, and 2 if the device is absent.
 """
 
@@ -8,6 +9,8 @@ import argparse
 import dataclasses
 import importlib.metadata
 import platform
+import sys
+import time
 
 from harness.cli import heavy_imports, printing
 from harness.runtime import console
@@ -20,15 +23,17 @@ _PLUGINS = ("hydra-joblib-launcher", "hydra-optuna-sweeper", "hydra-submitit-lau
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--test", action="store_true", help="prove on this machine that a killed run continues")
+    parser.add_argument("--full", action="store_true", help="test and time much more, and end with a Markdown table")
     parser.add_argument("--device", help="the device to test (default: auto)")
     parser.add_argument("--json", action="store_true", help="give the test's result as JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.test:
-        return _test(arguments.device or "auto", arguments.json)
-    if arguments.device or arguments.json:
-        raise InputError("--device and --json belong to the test. Add --test.")
+        test = _full_test if arguments.full else _test
+        return test(arguments.device or "auto", arguments.json)
+    if arguments.device or arguments.json or arguments.full:
+        raise InputError("--full, --device and --json belong to the test. Add --test.")
     with heavy_imports():
         from harness.evidence import survey
 
@@ -62,6 +67,23 @@ def _test(device: str, as_json: bool) -> int:
         printing.table([["check", "precision", "result", "detail"], *rows])
         console.say("\nEverything holds." if passed else "\nSomething failed. Please paste this into a bug report.")
     return int(not passed)
+
+
+def _full_test(device: str, as_json: bool) -> int:
+    """Run the full test on a device, print each result as it comes and then the table, and return the exit status."""
+    began = time.monotonic()
+    with heavy_imports():
+        from harness.evidence.doctor import full_test, results
+
+    def show(line: str) -> None:
+        print(console.plain(line), file=sys.stderr if as_json else sys.stdout, flush=True)
+
+    report = full_test.run(device, show, began)
+    if as_json:
+        printing.as_json(report.as_json())
+    else:
+        console.say(f"\n{results.markdown(report)}")
+    return int(not report.passed)
 
 
 def _system() -> str:

@@ -18,10 +18,12 @@ from harness.evidence.compare import Trace, compare
 from harness.launch import process
 from harness.launch.rerun import Rerun
 from harness.launch.supervision.forked_child import ForkedChild
+from harness.record.ending import Ending
 from harness.record.folder import RunFolder
 from harness.runtime.errors import RunError
 from harness.runtime.hardware import capabilities, devices
 from harness.runtime.heartbeat import Heartbeat
+from harness.runtime.ranks import Ranks
 from harness.script import state_recorder
 from harness.training.trainer import Trainer
 
@@ -56,20 +58,26 @@ class Check:
 
 
 @dataclass(frozen=True)
-class _Job:
-    """A _Job is one attempt at a scratch run."""
+class Job:
+    """A Job is one attempt at a scratch run."""
 
     rerun: Rerun
     stop_at: int | None = None
     after_step: Callable[[Trainer], object] | None = None
 
+    def attempt(self, heartbeat: Heartbeat, ranks: Ranks | None = None) -> None:
+        """Make the attempt in this process."""
+        heartbeat.handover.device = b""
+        self.rerun.attempt_here(heartbeat, self.stop_at, SAVE_EVERY, self.after_step, ranks)
+
 
 def machine(name: str) -> Machine:
     """Describe the named device. A child process looks at it, so that this one can still fork."""
-    return process.call(functools.partial(_machine, name))
+    return process.call(functools.partial(describe, name))
 
 
-def _machine(name: str) -> Machine:
+def describe(name: str) -> Machine:
+    """Describe the named device from this process, which thereby touches it."""
     device = devices.resolve(name)
     devices.select(device)
     return Machine(str(device), devices.hardware(device), devices.driver(device), capabilities.precisions(device))
@@ -80,12 +88,11 @@ def run(tested: Machine, say: Callable[[str], object]) -> list[Check]:
     process.preload()
     with tempfile.TemporaryDirectory(prefix="harness-doctor-") as temporary:
         root = Path(temporary)
-        _write_images(root)
+        write_images(root)
         os.environ["XDG_CACHE_HOME"] = temporary  # or the decoded images would stay in the user's cache
 
         def config(*overrides: str, device: str = tested.device) -> Config:
-            common = [override("data.root", temporary), f"device={device}", "data.batch_size=8", "eval.test=false"]
-            return Composer().config([*common, f"trainer.max_steps={STEPS}", *overrides])
+            return short_run(root, device, *overrides)
 
         cases = {
             (model, precision): config(*overrides, f"precision={precision}")
@@ -99,57 +106,69 @@ def run(tested: Machine, say: Callable[[str], object]) -> list[Check]:
         on_cpu = Rerun(root / "moved", config(*MODELS["MLP"], device="cpu"))
 
         say(f"Training {len(cases)} short runs straight through.")
-        _in_one_process([*map(_Job, straight.values()), _Job(moved, stop_at=2), _Job(on_cpu, stop_at=4)], root)
+        _in_one_process([*map(Job, straight.values()), Job(moved, stop_at=2), Job(on_cpu, stop_at=4)], root)
         say(f"Training them again, killed after step {KILL_AFTER}.")
         for rerun in killed.values():
-            _in_one_process([_Job(rerun, after_step=_kill)], root)
+            _in_one_process([Job(rerun, after_step=kill)], root)
         say("Resuming them.")
-        _in_one_process([*map(_Job, killed.values()), _Job(moved, after_step=_require_state_on_device)], root)
-        checks = [_resumed(*case, straight[case].folder, killed[case].folder) for case in cases]
-        checks.append(_moved(moved.folder))
+        _in_one_process([*map(Job, killed.values()), Job(moved, after_step=require_state_on_device)], root)
+        checks = [check_resumed(*case, straight[case].folder, killed[case].folder) for case in cases]
+        checks.append(check_moved(moved.folder))
         say("Timing ResNet-50.")
         return [*checks, _timed(root, tested)]
 
 
-def _write_images(root: Path) -> None:
+def short_run(root: Path, device: str, *overrides: str) -> Config:
+    """Return the config of a run of a few small steps, whose images lie in `root`."""
+    common = [override("data.root", str(root)), f"device={device}", "data.batch_size=8", "eval.test=false"]
+    return Composer().config([*common, f"trainer.max_steps={STEPS}", *overrides])
+
+
+def write_images(root: Path, in_each_file: int = 64) -> None:
     """Write noise in CIFAR-10's binary format, so that the images are loaded as real ones are."""
     folder = root / "cifar-10-batches-bin"
     folder.mkdir()
     generator = np.random.RandomState(0)
     for name in [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]:
-        records = generator.randint(256, size=(64, 3073), dtype=np.uint8)
+        records = generator.randint(256, size=(in_each_file, 3073), dtype=np.uint8)
         records[:, 0] %= 10
         records.tofile(folder / f"{name}.bin")
 
 
-def _in_one_process(jobs: Sequence[_Job], root: Path) -> None:
+def _in_one_process(jobs: Sequence[Job], root: Path) -> None:
     """Do the jobs in one child, because a process that cannot be forked takes many seconds to start."""
-    child = ForkedChild(functools.partial(_train, jobs), process.shared_heartbeat(), root / "log")
-    if child.wait(HANG_SECONDS, lambda: 0).state == "stopped":
+    in_child(functools.partial(_train, jobs), root)
+
+
+def in_child(work: Callable[[Heartbeat], object], root: Path) -> Ending:
+    """Do the work in a child process, which is ended if it hangs, and return how it ended."""
+    ending = ForkedChild(work, process.shared_heartbeat(), root / "log").wait(HANG_SECONDS, lambda: 0)
+    if ending.state == "stopped":
         raise KeyboardInterrupt
+    return ending
 
 
-def _train(jobs: Sequence[_Job], heartbeat: Heartbeat) -> None:
+def _train(jobs: Sequence[Job], heartbeat: Heartbeat) -> None:
     for job in jobs:
-        heartbeat.handover.device = b""
-        work = functools.partial(job.rerun.attempt_here, heartbeat, job.stop_at, SAVE_EVERY, job.after_step)
-        if process.reported(work).status > 128:
+        if process.reported(functools.partial(job.attempt, heartbeat)).status > 128:
             raise KeyboardInterrupt
 
 
-def _kill(trainer: Trainer) -> None:
+def kill(trainer: Trainer) -> None:
+    """Die as from `kill -9` after step `KILL_AFTER`."""
     if trainer.run.step == KILL_AFTER:
         state_recorder.kill(trainer.run)
 
 
-def _require_state_on_device(trainer: Trainer) -> None:
+def require_state_on_device(trainer: Trainer) -> None:
+    """Raise if a restore has left some of an optimizer's state on another device."""
     for optimizer in trainer.run.state.of_kind("optimizer").values():
         for key, value in (item for state in optimizer.state.values() for item in state.items()):
             if key != "step" and torch.is_tensor(value) and value.device != trainer.device:
                 raise RunError(f"the optimizer's {key} is on {value.device}")
 
 
-def _unfinished(folder: RunFolder) -> str | None:
+def unfinished(folder: RunFolder) -> str | None:
     """Return why a run did not finish, or None if it did."""
     attempts = folder.history()
     if not attempts:
@@ -161,10 +180,10 @@ def _seams(folder: RunFolder) -> list[str | None]:
     return [attempt.seam.verdict if attempt.seam else None for attempt in folder.history()]
 
 
-def _resumed(model: str, precision: str, straight: RunFolder, killed: RunFolder) -> Check:
+def check_resumed(model: str, precision: str, straight: RunFolder, killed: RunFolder) -> Check:
     """Check that the killed run has an exact seam, and the same curve and final state as the straight one."""
     name = f"{model} killed and resumed"
-    if problem := _unfinished(straight) or _unfinished(killed):
+    if problem := unfinished(straight) or unfinished(killed):
         return Check(name, precision, False, problem)
     comparison = compare(Trace.of(straight), Trace.of(killed))
     seam = _seams(killed)[-1]
@@ -172,10 +191,10 @@ def _resumed(model: str, precision: str, straight: RunFolder, killed: RunFolder)
     return Check(name, precision, passed, f"seam {seam}; {comparison}")
 
 
-def _moved(folder: RunFolder) -> Check:
+def check_moved(folder: RunFolder) -> Check:
     """Check that a run went from the device to the CPU and back without a broken seam."""
     name = "MLP moved to the CPU and back"
-    if problem := _unfinished(folder):
+    if problem := unfinished(folder):
         return Check(name, "fp32", False, problem)
     attempts = folder.history()
     passed = [attempt.start_step for attempt in attempts] == [0, 2, 4] and "broken" not in _seams(folder)

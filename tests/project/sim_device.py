@@ -2,7 +2,8 @@
 
 It refuses to mix its tensors with the CPU's. A copy to pinned memory that does not block lands only when the host
 next waits for the device. `counts` has its operators and those waits. With CUDA's profiles it refuses, under
-deterministic algorithms, the kernels that CUDA refuses.
+deterministic algorithms, the kernels that CUDA refuses, and an embedding's bad index is a device-side assert: the next
+wait raises, as does every call after that.
 
 PyTorch sees an out-of-tree backend. Installing it changes the whole process, so only a command's own does.
 """
@@ -44,12 +45,12 @@ class Profile:
     bf16: str = "native"  # or emulated, or absent
     streams: bool = True
     fused_unscales: bool = True
-    refuses_like_cuda: bool = False
+    like_cuda: bool = False
 
 
 PROFILES = {
-    "cuda": Profile("Simulated CUDA", refuses_like_cuda=True),
-    "turing": Profile("Simulated CUDA before Ampere", bf16="emulated", refuses_like_cuda=True),
+    "cuda": Profile("Simulated CUDA", like_cuda=True),
+    "turing": Profile("Simulated CUDA before Ampere", bf16="emulated", like_cuda=True),
     "arc_b": Profile("Simulated Arc B-series"),
     "arc_a": Profile("Simulated Arc A-series", fp64=False),
     "mps": Profile("Simulated MPS", fp64=False, reports_fp64=False, streams=False),
@@ -62,6 +63,7 @@ _stream = torch.Generator()
 _registered = []
 _pinned = weakref.WeakSet()  # storages
 _in_flight = []  # (target on the host, its values)
+_asserts = {"queued": False, "triggered": False}
 
 
 class OnSim(torch.Tensor):
@@ -96,9 +98,31 @@ class OnSim(torch.Tensor):
 
 def wait(device=None):
     counts["waits"] += 1
+    if _asserts["queued"]:
+        _asserts["triggered"] = True
+    _require_no_assert()
     while _in_flight:
         target, values = _in_flight.pop(0)
         target.copy_(values)
+
+
+def _require_no_assert():
+    if _asserts["triggered"]:
+        raise torch.AcceleratorError("CUDA error: device-side assert triggered")
+
+
+def _asserting_embedding(table, indices, *rest):
+    valid = indices.clamp(0, len(table) - 1)
+    _asserts["queued"] |= not valid.equal(indices)
+    return aten.embedding(table, valid, *rest)
+
+
+def _lstm_cell(from_input, from_hidden, cell, input_bias=None, hidden_bias=None):
+    """PyTorch asks each accelerator for this fused kernel, which the CPU lacks. Autograd differentiates its parts."""
+    gates = from_input + from_hidden if input_bias is None else from_input + input_bias + from_hidden + hidden_bias
+    let_in, forget, candidate, let_out = gates.chunk(4, 1)
+    cell = forget.sigmoid() * cell + let_in.sigmoid() * candidate.tanh()
+    return let_out.sigmoid() * cell.tanh(), cell, gates
 
 
 def unwrapped(value):
@@ -126,12 +150,13 @@ def _raise(error):
 
 
 def _refuse_or_compute(operator, *arguments, **options):
-    if profile.refuses_like_cuda:
+    if profile.like_cuda:
         cuda_refusals.check(operator, *arguments, **options)
     return compute(operator, *arguments, **options)
 
 
 def compute(operator, *arguments, **options):
+    _require_no_assert()
     tensors = [one for one in tree_leaves((arguments, options)) if torch.is_tensor(one)]
     if operator not in CROSSING and any(one.is_cpu and one.dim() for one in tensors):
         raise RuntimeError(f"Expected one device for {operator}, but found at least two devices, sim:0 and cpu!")
@@ -166,6 +191,8 @@ def _refuse_what_is_lacking(operator, results):
 
 
 def _kernel(operator):
+    if operator is aten.embedding.default and profile.like_cuda:
+        return _asserting_embedding
     if operator is aten.convolution_overrideable.default:
         return aten.convolution.default
     if operator is aten.convolution_backward_overrideable.default:
@@ -273,6 +300,7 @@ def install(name=None):
         direct.impl(operator, _autocast(operator, operator in LOW_PRECISION), "AutocastPrivateUse1")
     for operator in THROUGH_DISPATCHER:
         direct.impl(operator, functools.partial(_refuse_or_compute, operator), "PrivateUse1")
+    direct.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradPrivateUse1")
     direct.impl("_copy_from", _copy_from, "PrivateUse1")
     direct.impl("empty_strided", lambda *a, **k: compute(aten.empty_strided.default, *a, **k), "PrivateUse1")
     torch.__future__.set_swap_module_params_on_conversion(True)

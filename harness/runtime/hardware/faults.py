@@ -15,6 +15,7 @@ _SIGNS: dict[Fault | None, tuple[str, ...]] = {
         "out of memory",
         "not enough memory",
         "DefaultCPUAllocator: can't allocate memory",
+        "Invalid buffer size",  # MPS, for one tensor that is larger than it allows
         "_ALLOC_FAILED",  # cuBLAS
         "_ALLOCATION_FAILED",  # cuDNN
         "UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY",
