@@ -90,7 +90,6 @@ NOT_ON_A_SIMULATED_DEVICE = "DDP|FSDP|compiled"
 
 @pytest.mark.slow
 @pytest.mark.long
-@pytest.mark.device
 @pytest.mark.parametrize(
     ("device", "profile", "not_applicable"),
     [
@@ -98,7 +97,7 @@ NOT_ON_A_SIMULATED_DEVICE = "DDP|FSDP|compiled"
         pytest.param("sim", "cuda", NOT_ON_A_SIMULATED_DEVICE, marks=needs_sim),
         pytest.param("sim", "arc_a", f"{NOT_ON_A_SIMULATED_DEVICE}|assert|fp16", marks=needs_sim),
         pytest.param("sim", "old_mps", f"{NOT_ON_A_SIMULATED_DEVICE}|assert|bf16", marks=needs_sim),
-        *(pytest.param(*real.values, "", None, marks=real.marks) for real in REAL),
+        *(pytest.param(*real.values, "", None, marks=[*real.marks, pytest.mark.device]) for real in REAL),
     ],
 )
 def test_the_whole_passes_and_leaves_nothing_behind(device, profile, not_applicable):

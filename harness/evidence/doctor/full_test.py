@@ -114,7 +114,7 @@ def run(device_name: str, show: Callable[[str], object], began: float) -> Report
     process.preload()
     device = _look_at(device_name)
     checks = _checks(device)
-    show(f"Running {len(checks)} checks on {device.machine.device}: {device.machine.hardware}")
+    show(f"Running {console.count(len(checks), 'check')} on {device.machine.device}: {device.machine.hardware}")
     results = []
     with tempfile.TemporaryDirectory(prefix="harness-doctor-", ignore_cleanup_errors=True) as temporary:
         root = Path(temporary)
@@ -177,7 +177,7 @@ def _libraries(device: torch.device) -> dict[str, str]:
 def _finding_of(check: _Check, bench: Bench, seconds: float) -> Finding:
     """Run a check in a child process. After `seconds` that is killed, and the processes that it started die with it."""
     if check.precision not in bench.machine.precisions:
-        return Finding("not applicable", f"the device has no {check.precision}, or only emulates it")
+        return Finding("not applicable", f"the device cannot train in {check.precision} natively")
     if seconds <= 0:
         return Finding("not run", "the test's time was over")
     bench.folder.mkdir()

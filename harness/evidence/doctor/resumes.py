@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
@@ -56,13 +57,12 @@ def compiled(bench: Bench) -> Finding:
     recipe = (*SMALL_MLP, "model.batch_norm=true", "trainer.compile=true")
     straight = bench.rerun("straight", *recipe)
     killed = bench.rerun("killed", *recipe)
-    processes = {"first-cache": [Job(straight), Job(killed, after_step=selftest.kill)], "second-cache": [Job(killed)]}
-    for name, jobs in processes.items():
-        cache = bench.folder / name
-        os.environ.update(TORCHINDUCTOR_CACHE_DIR=str(cache), TRITON_CACHE_DIR=str(cache / "triton"))
-        bench.train(*jobs)
-        if not any(cache.rglob("*.py")):
-            return Finding("failed", "no code was generated into the new cache, so the run was not compiled afresh")
+    with straight.own_compile_cache():
+        bench.train(Job(straight), Job(killed, after_step=selftest.kill))
+    with killed.own_compile_cache():
+        bench.train(Job(killed))
+        if not any(Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).rglob("*.py")):
+            return Finding("failed", "the resume generated no code into its new cache, so it was not compiled afresh")
     return compared(straight, killed)
 
 
