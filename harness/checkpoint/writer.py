@@ -7,6 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+# safetensors would import this at the first save, in the writer's thread. The first step of a compiled model fails if
+# that adds a name to numpy while Dynamo is listing numpy's names.
+import numpy.ctypeslib  # noqa: F401
 import safetensors
 import torch
 
