@@ -291,7 +291,11 @@ class Sequence:
 
     def check_rows(self, before, local, start_step):
         """Every true row of either copy is on the curve, or was set aside because its step is trained again."""
-        true_rows = (before[0].losses | before[1].losses) & self.reference.losses
+        # The very lines that another machine has rolled back do not belong on the curve, whatever their values.
+        rolled_back = b"".join(content for name, content in before[1].files.items() if "set-aside/rows-" in name)
+        lines = set(before[0].files.get("metrics.jsonl", b"").splitlines(True)) - set(rolled_back.splitlines(True))
+        standing = copies.losses_in(b"".join(line for line in lines if line.endswith(b"\n")))
+        true_rows = (standing | before[1].losses) & self.reference.losses
         missing = {step for step, _ in true_rows - local.losses if step <= start_step}
         require(not missing, f"the curve lacks the rows of steps {sorted(missing)}")
         set_aside = [copies.losses_in(content) for name, content in local.files.items() if "set-aside/" in name]
