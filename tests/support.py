@@ -166,6 +166,15 @@ def tensors(run):
     return safetensors.torch.load((checkpoints(run)[-1] / "state.safetensors").read_bytes())
 
 
+def whole_tensors(run):
+    """Return the newest checkpoint's tensors, with the rows of its shards joined in the order of the ranks."""
+    parts = {}
+    for path in sorted(checkpoints(run)[-1].glob("*.safetensors")):
+        for name, tensor in safetensors.torch.load(path.read_bytes()).items():
+            parts.setdefault(name, []).append(tensor)
+    return {name: torch.cat(rows) if len(rows) > 1 else rows[0] for name, rows in parts.items()}
+
+
 def status(run):
     return harness("status", run, "--json").json
 
@@ -243,8 +252,12 @@ def assert_same_training(run, other):
     curves = [_curve(one, "train/", "step", "epoch") for one in (run, other)]
     assert curves[0] and curves[0] == curves[1]
     ends = manifest(run), manifest(other)
-    for part in ("step", "epoch", "offset", "state", "tensors"):
+    for part in ("step", "epoch", "offset", "state"):
         assert ends[0][part] == ends[1][part], part
+    if ends[0]["format"] != ends[1]["format"]:  # their checksums are of different kinds
+        assert_equal_tensors(whole_tensors(run), whole_tensors(other))
+        return
+    assert ends[0]["tensors"] == ends[1]["tensors"]
     files = [[path.read_bytes() for path in sorted(checkpoints(one)[-1].glob("*.safetensors"))] for one in (run, other)]
     assert len(files[0]) > 1 or files[0] == files[1]  # the headers of FSDP's shards come in any order
 

@@ -3,10 +3,10 @@
 import dataclasses
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import xxhash
 
@@ -15,8 +15,11 @@ from harness.checkpoint.notes import Notes
 from harness.runtime import files
 from harness.runtime.errors import InputError, RunError
 
-FORMAT = 1
+UNSHARDED_FORMAT = 1
+SHARDED_FORMAT = 2  # it has `shards`, and its tensors' checksums are sums over blocks
+NEWEST_FORMAT = 2
 NAME = "manifest.json"
+UNSHARDED_FILE = "unsharded.safetensors"  # in format 2, for the tensors that every rank has whole
 ALGORITHM = "xxh3_128"
 MAX_BYTES = 64 << 20
 MAX_VALUES = 4_000_000
@@ -58,6 +61,13 @@ class Manifest:
     files: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)
     frozen: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict)  # the folders of frozen tensors
     replaced: list[str] | None = None  # the paths at which the script has replaced an object that it tracked
+    # Each item names `tensors`, and gives their `rows` as [rank, start, stop]. Only format 2 has it.
+    shards: list[dict[str, Any]] | None = None
+
+    @property
+    def format(self) -> int:
+        """Return the number of the format that the checkpoint is in."""
+        return UNSHARDED_FORMAT if self.shards is None else SHARDED_FORMAT
 
     def leaves(self) -> LeafDigests:
         """Return a digest of each value in the saved state, by path."""
@@ -69,6 +79,11 @@ class Manifest:
         if usual in names:
             return usual
         return names[0] if len(names) == 1 else None
+
+
+def shard_file(rank: int) -> str:
+    """Return the name of the file with a rank's rows, in format 2."""
+    return f"shard-{rank:05}.safetensors"
 
 
 def leaves(state: Mapping[str, Any], tensors: Mapping[str, Mapping[str, Any]]) -> LeafDigests:
@@ -109,22 +124,28 @@ def digest(leaf_digests: LeafDigests) -> str:
 
 def checksum(path: Path) -> dict[str, Any]:
     """Read a file, and return its entry for a manifest: its size and its checksum."""
+    with open(path, "rb", buffering=0) as file:
+        return checksum_of(file)
+
+
+def checksum_of(file: BinaryIO) -> dict[str, Any]:
+    """Read the rest of an open file, and return its size and its checksum."""
     hasher = xxhash.xxh3_128()
     size = 0
     block = memoryview(bytearray(1 << 18))
-    with open(path, "rb", buffering=0) as file:
-        while length := file.readinto(block):
-            hasher.update(block[:length])
-            size += length
+    while length := file.readinto(block):  # type: ignore[attr-defined]
+        hasher.update(block[:length])
+        size += length
     return {"bytes": size, "checksum": hasher.hexdigest()}
 
 
 def encode(manifest: Manifest) -> bytes:
     """Return the content of manifest.json, with a checksum of that very content in it."""
-    head = {"format": FORMAT, "algorithm": ALGORITHM, "checksum": _BLANK.decode()}
+    head = {"format": manifest.format, "algorithm": ALGORITHM, "checksum": _BLANK.decode()}
     fields = {**head, "digest": digest(manifest.leaves()), **vars(manifest), "notes": vars(manifest.notes)}
-    if manifest.replaced is None:
-        del fields["replaced"]
+    for key in ("replaced", "shards"):
+        if fields[key] is None:
+            del fields[key]
     lines = ",\n".join(f' "{key}": {json.dumps(value)}' for key, value in fields.items())
     content = f"{{\n{lines}\n}}\n".encode()
     if _is_too_large(content):
@@ -145,9 +166,9 @@ def read(folder: Path) -> Manifest:
     except (OSError, ValueError) as problem:
         raise Damaged(f"{NAME} cannot be read: {problem}") from None
     match = _FORMAT.match(content)
-    number = int(match[1]) if match else FORMAT
-    if number > FORMAT and not _is_flipped(content, number):
-        raise InputError(f"{folder} is in format {number}, and this harness reads up to {FORMAT}. Upgrade it.")
+    number = int(match[1]) if match else UNSHARDED_FORMAT
+    if number > NEWEST_FORMAT and not _is_flipped(content, number):
+        raise InputError(f"{folder} is in format {number}, and this harness reads up to {NEWEST_FORMAT}. Upgrade it.")
     try:
         if _is_too_large(content):
             raise ValueError(f"it holds more than the limit of {MAX_VALUES:,} values")
@@ -162,10 +183,27 @@ def read(folder: Path) -> Manifest:
     try:
         fields.setdefault("frozen", {})
         fields.setdefault("replaced", None)
+        fields["shards"] = fields["shards"] if number == SHARDED_FORMAT else None
         fields["notes"] = Notes.of(fields["notes"])
-        return Manifest(**{field.name: fields[field.name] for field in dataclasses.fields(Manifest)})
+        saved = Manifest(**{field.name: fields[field.name] for field in dataclasses.fields(Manifest)})
+        _require_cover(saved)
     except (KeyError, TypeError) as problem:
         raise Damaged(f"{NAME} lacks {problem}") from None
+    return saved
+
+
+def _require_cover(saved: Manifest) -> None:
+    """Raise Damaged unless the files of a sharded checkpoint are said to hold each row of each tensor once."""
+    if saved.shards is None:
+        return
+    needed = {UNSHARDED_FILE, *(shard_file(span[0]) for group in saved.shards for span in group["rows"])}
+    if unlisted := needed - saved.files.keys():
+        raise Damaged(f"{NAME} has no checksum of {min(unlisted)}")
+    for group in saved.shards:
+        spans = [span[1:] for span in group["rows"]]
+        for shape, name in {tuple(saved.tensors[name]["shape"]): name for name in group["tensors"]}.items():
+            if fault := manifest_shape.fault_in_cover(spans, shape):
+                raise Damaged(f"the shards of {name} {fault}")
 
 
 def _is_too_large(content: bytes) -> bool:
@@ -181,15 +219,25 @@ def _is_sealed(content: bytes) -> bool:
 
 
 def _is_flipped(content: bytes, number: int) -> bool:
-    """Return whether a format number that looks newer is our own with one bit flipped."""
-    original = content.replace(b'"format": %d' % number, b'"format": %d' % FORMAT, 1)
-    return number < 10 and (number ^ FORMAT).bit_count() == 1 and _is_sealed(original)
+    """Return whether a format number that looks newer is one of ours with one bit flipped."""
+    return number < 10 and any(
+        _is_sealed(content.replace(b'"format": %d' % number, b'"format": %d' % known, 1))
+        for known in (UNSHARDED_FORMAT, SHARDED_FORMAT)
+        if (number ^ known).bit_count() == 1
+    )
 
 
 def verify(folder: Path) -> Manifest:
     """Return a checkpoint's manifest if every byte of its files is as it was written, or else raise Damaged."""
     manifest = read(folder)
-    for name, expected in manifest.files.items():
+    verify_files(folder, manifest, manifest.files)
+    return manifest
+
+
+def verify_files(folder: Path, manifest: Manifest, names: Iterable[str]) -> None:
+    """Raise Damaged unless every byte of the named files of a checkpoint is as it was written."""
+    for name in names:
+        expected = manifest.files[name]
         path = folder / Path(name).name
         try:
             size = path.stat().st_size
@@ -203,4 +251,3 @@ def verify(folder: Path) -> Manifest:
             raise InputError(f"Cannot read {path}: {problem.strerror}. Correct its permissions.") from None
         except OSError as problem:
             raise Damaged(f"{name} cannot be read: {problem}") from None
-    return manifest

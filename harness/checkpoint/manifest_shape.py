@@ -1,6 +1,7 @@
 """A manifest's values are checked here. Its checksum cannot vouch for them if someone edited it and sealed it again."""
 
 import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from harness.config.settings import fault_in_shape
@@ -20,6 +21,7 @@ CURVE = record({"since": count, "digest": lambda value: shapes.integer(value) an
 _SCORES = dict_of(number)
 _FILE = record({"bytes": count, "checksum": text})
 _FROZEN_FILES = record({"parity.safetensors": _FILE, **{f"stripe-{number}.safetensors": _FILE for number in range(8)}})
+_SPANS = list_of(lambda span: list_of(count)(span) and len(span) == 3)
 _NEXT_BATCH = record({"value": record({"signature": shapes.sequence}), "tensors": mapping})
 _DESCRIPTION = record(
     {},
@@ -48,6 +50,7 @@ _MANIFEST = {
     "replaced": list_of(text),
     "files": dict_of(_FILE),
     "frozen": dict_of(record({"files": _FROZEN_FILES, "tensors": list_of(text)})),
+    "shards": list_of(record({"rows": _SPANS, "tensors": list_of(text)})),
 }
 _NOTES = {
     "run": or_null(text),
@@ -88,3 +91,21 @@ def wrong_keys(fields: Any) -> list[str]:
     if mapping(fields.get("notes")):
         wrong += [f"notes.{key}" for key in shapes.wrong_keys(fields["notes"], _NOTES)]
     return wrong
+
+
+def row_count(shape: Sequence[int]) -> int:
+    """Return how many rows a tensor has. A scalar counts as one row."""
+    return shape[0] if shape else 1
+
+
+def fault_in_cover(spans: Iterable[Sequence[int]], shape: Sequence[int]) -> str | None:
+    """Say how spans of rows, each a start and a stop, fail to cover a tensor exactly once, or return None."""
+    rows = row_count(shape)
+    reached = 0
+    for start, stop in sorted((start, stop) for start, stop in spans if start < stop):
+        if start != reached:
+            return f"lack row {reached}" if start > reached else f"hold row {start} twice"
+        reached = stop
+    if reached != rows:
+        return f"lack row {reached}" if reached < rows else f"have {reached} rows instead of {rows}"
+    return None

@@ -6,16 +6,29 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors
 import torch
 
 from harness.checkpoint import frozen, shards, tree
-from harness.checkpoint.manifest import Manifest
+from harness.checkpoint.manifest import SHARDED_FORMAT, Manifest
+from harness.checkpoint.sharded.reading import Obtain, ShardFiles
 from harness.runtime.hardware import devices
 
 EVAL_WEIGHTS = "_eval_weights"  # the entry with the weights that a schedule-free optimizer evaluates with
+
+
+class Unread(NamedTuple):
+    """Unread stands for a tensor that is still in its checkpoint's files."""
+
+    source: "CheckpointReader"
+    name: str
+
+    @property
+    def outline(self) -> dict[str, Any]:
+        """Return the tensor's dtype and shape."""
+        return {key: self.source.tensors[self.name][key] for key in ("dtype", "shape")}
 
 
 @dataclass(frozen=True)
@@ -28,10 +41,17 @@ class CheckpointReader:
     read: Callable[[str], torch.Tensor]  # may give a view of a mapped file, which must not be kept
     folder: Path | None = None
     _manifest: Manifest | None = None
+    _fill_rows: Callable[[str, int, torch.Tensor], None] | None = None  # for a source that can read some rows alone
 
     @staticmethod
-    def at(folder: Path, manifest: Manifest) -> "CheckpointReader":
-        """Return a reader of the checkpoint in `folder`."""
+    def at(
+        folder: Path, manifest: Manifest, obtain: Obtain | None = None, verifying: bool = False
+    ) -> "CheckpointReader":
+        """Return a reader of the checkpoint in `folder`. The other arguments are for format 2's `ShardFiles`."""
+        if manifest.format == SHARDED_FORMAT:
+            files = ShardFiles(folder, manifest, obtain, verifying)
+            entries = manifest.state, manifest.kinds, manifest.tensors
+            return CheckpointReader(*entries, files.read, folder, manifest, files.fill)
         names, read_own = open_tensors([folder / Path(name).name for name in manifest.files])
         own = set(names)
         read_frozen = frozen.open_all(folder.parent, manifest)
@@ -65,6 +85,21 @@ class CheckpointReader:
         outlines = {name: tree.outline(tensor) for name, tensor in tensors.items()}
         return CheckpointReader(state, kinds, outlines, tensors.__getitem__)
 
+    @staticmethod
+    def of_weights(entry: str, weights: Mapping[str, Any]) -> "CheckpointReader":
+        """Return a reader of one module's weights, which may be in memory or `Unread`."""
+        unread = {key: value for key, value in weights.items() if isinstance(value, Unread)}
+        rest = CheckpointReader.of({entry: {key: weights[key] for key in weights if key not in unread}}, {})
+        paths = {key: tree.child(entry, key) for key in unread}
+        places = {name: Unread(rest, name) for name in rest.tensors} | {paths[key]: unread[key] for key in unread}
+        return CheckpointReader(
+            {entry: rest.state[entry] | {key: {"$tensor": path} for key, path in paths.items()}},
+            {entry: "module"},
+            {path: place.outline for path, place in places.items()},
+            lambda path: places[path].source.read(places[path].name),
+            _fill_rows=lambda path, start, target: places[path].source.fill_rows(places[path].name, start, target),
+        )
+
     def buffers(self, name: str) -> list[str]:
         """Return the keys of a module's entry that are known to have been buffers."""
         return self._manifest.notes.buffers.get(name, []) if self._manifest else []
@@ -93,16 +128,38 @@ class CheckpointReader:
             weights |= self.value(EVAL_WEIGHTS)
         return weights
 
+    def unread(self, name: str) -> dict[str, Any]:
+        """Return a module's entry, in which each plain tensor is left `Unread`."""
+        node = self.state[name]
+        if any(key.startswith("$") for key in node):  # it is no plain dict
+            return self.value(name)
+        return {
+            key: Unread(self, item["$tensor"])
+            if isinstance(item, dict) and "$tensor" in item
+            else tree.join(item, lambda path: self.read(path).clone())
+            for key, item in node.items()
+        }
+
+    def unread_weights(self, name: str) -> dict[str, Any]:
+        """Return what `weights` does, with each plain tensor left `Unread`."""
+        has_others = name == "model" and EVAL_WEIGHTS in self.state
+        return self.unread(name) | (self.unread(EVAL_WEIGHTS) if has_others else {})
+
+    def fill_rows(self, name: str, start: int, target: torch.Tensor) -> None:
+        """Copy as many rows of a saved tensor as `target` has into it, beginning with the row `start`."""
+        if self._fill_rows:
+            self._fill_rows(name, start, target)
+            return
+        saved = self.read(name)  # of a mapped file, only the pages of these rows are touched
+        target.copy_(saved if saved.shape == target.shape else saved[start : start + len(target)])
+
     @torch.no_grad()
     def _fill(self, targets: Mapping[str, torch.Tensor]) -> None:
         """Copy saved tensors into live ones. Of a sharded tensor, each rank fills its own part."""
-        sharded = {name: target for name, target in targets.items() if shards.is_sharded(target)}
-        if sharded and self.folder:
-            shards.load(self.folder, sharded)
         for name, target in targets.items():
-            if name not in sharded:
-                target.copy_(self.read(name))
-            elif not self.folder:
+            if shards.is_in_rows(target):
+                self.fill_rows(name, shards.first_row(target), shards.local(target))
+            else:
                 target.copy_(shards.cut(self.read(name), like=target))
 
 

@@ -1,20 +1,26 @@
-"""Save and load the tensors that FSDP has split over the ranks, through torch.distributed.checkpoint."""
+"""Tell which part of a tensor that FSDP has split over the ranks is this rank's."""
 
-import copy
-import inspect
-import warnings
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from harness.runtime.errors import InputError, RunError
+
+class OwnRows(NamedTuple):
+    """OwnRows are the consecutive rows of a split tensor for which this rank answers."""
+
+    rows: torch.Tensor
+    start: int  # the number of the first of them in the whole tensor
+    is_replica: bool  # whether an earlier rank has the same rows, as under HSDP
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
     """Return whether a tensor is a DTensor, without the cost of importing that class."""
     return hasattr(tensor, "placements")
+
+
+def is_split(tensor: Any) -> bool:
+    """Return whether a tensor is a DTensor that is not simply the same on every rank."""
+    return is_sharded(tensor) and not all(placement.is_replicate() for placement in tensor.placements)
 
 
 def local(tensor: Any) -> torch.Tensor:
@@ -34,40 +40,47 @@ def cut(tensor: torch.Tensor, like: Any) -> torch.Tensor:
     return distribute_tensor(tensor.contiguous(), like.device_mesh, like.placements, src_data_rank=None)
 
 
-def around(shard: torch.Tensor, like: Any) -> torch.Tensor:
-    """Return a tensor that is sharded as `like` is, and whose local part is `shard`.
+def is_in_rows(tensor: Any) -> bool:
+    """Return whether this rank's part of a tensor is a run of whole rows, as it is under FSDP and HSDP."""
+    if not is_sharded(tensor):
+        return True
+    from torch.distributed.tensor import Shard
 
-    The public `from_local` would move a shard from the CPU to the device, so this uses the private `_spec`.
+    return all(each.is_replicate() or (type(each) is Shard and each.dim == 0) for each in tensor.placements)
+
+
+def first_row(tensor: Any) -> int:
+    """Return the number of the row with which this rank's part begins, for a tensor that is in rows."""
+    if not is_split(tensor):
+        return 0
+    start, count = 0, len(tensor)
+    mesh = tensor.device_mesh
+    for placement, place, parts in zip(tensor.placements, mesh.get_coordinate(), mesh.shape, strict=True):
+        if not placement.is_replicate():
+            skipped, count = _chunk(count, place, parts)
+            start += skipped
+    return start
+
+
+def own_rows(tensor: Any) -> OwnRows:
+    """Return this rank's rows of a split tensor. All ranks must call this together.
+
+    A tensor that is split in another way, as by columns, is gathered and cut into rows.
     """
-    return type(like)(shard, copy.copy(like._spec), requires_grad=False)
+    mesh = tensor.device_mesh
+    if is_in_rows(tensor):
+        places = zip(tensor.placements, mesh.get_coordinate(), strict=True)
+        is_replica = any(place for placement, place in places if placement.is_replicate())
+        return OwnRows(local(tensor), first_row(tensor), is_replica)
+    place = mesh.mesh.flatten().tolist().index(mesh.get_rank())
+    if not tensor.dim():
+        return OwnRows(whole(tensor), 0, place > 0)
+    start, count = _chunk(len(tensor), place, mesh.size())
+    return OwnRows(whole(tensor)[start : start + count], start, False)
 
 
-def require_support() -> None:
-    """Raise InputError if this PyTorch is too old to write shards as safetensors."""
-    from torch.distributed.checkpoint import HuggingFaceStorageWriter
-
-    if "save_distributed" not in inspect.signature(HuggingFaceStorageWriter).parameters:
-        raise InputError(
-            f"torch {torch.__version__} cannot write FSDP's shards as safetensors. Upgrade it, or use strategy=ddp."
-        )
-
-
-def save(folder: Path, tensors: Mapping[str, torch.Tensor], group: Any) -> None:
-    """Write each rank's shards into a file of its own in `folder`. All ranks of `group` must call this together."""
-    import torch.distributed.checkpoint as dcp
-
-    writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
-    try:
-        dcp.save(dict(tensors), storage_writer=writer, process_group=group)
-    except dcp.CheckpointException as problem:
-        first_error, _traceback = next(iter(problem.failures.values()))
-        raise RunError(str(first_error)) from None
-
-
-def load(folder: Path, targets: Mapping[str, torch.Tensor]) -> None:
-    """Fill this rank's part of each sharded target in place, reading no more than that part."""
-    import torch.distributed.checkpoint as dcp
-
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        dcp.load(dict(targets), storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=True)
+def _chunk(rows: int, place: int, parts: int) -> tuple[int, int]:
+    """Return the first row and the length of one of so many parts, as `torch.chunk` cuts. The last may be empty."""
+    most = -(-rows // parts)
+    start = min(place * most, rows)
+    return start, min(most, rows - start)

@@ -15,9 +15,11 @@ from harness.checkpoint.live.opaque import Opaque
 from harness.checkpoint.live.tracked import Tracked, attributes_entry, buffers_entry
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.reader import CheckpointReader
+from harness.checkpoint.sharded import live as sharded_live
 from harness.runtime import console, torch_private
 from harness.runtime.errors import InputError
 from harness.runtime.hardware import devices
+from harness.runtime.ranks import Ranks
 
 # The keys of each module's state when it was first tracked. A notebook tracks a half-trained module again.
 _FIRST_KEYS: "weakref.WeakKeyDictionary[nn.Module, set[str]]" = weakref.WeakKeyDictionary()
@@ -35,11 +37,13 @@ class Captured(NamedTuple):
 class State:
     """A State is the set of objects that a run tracks. It captures, restores and verifies them."""
 
-    def __init__(self, checkpoints: Path | None = None, resumed: Manifest | None = None, rank: int = 0) -> None:
+    def __init__(
+        self, checkpoints: Path | None = None, resumed: Manifest | None = None, ranks: Ranks | None = None
+    ) -> None:
         """Start with nothing tracked. `resumed` is the checkpoint to go on from, in the folder `checkpoints`."""
         self._checkpoints = checkpoints
-        self._rank = rank
-        self._resumed = per_rank.as_seen_by(rank, resumed) if resumed else None
+        self._ranks = ranks or Ranks()
+        self._resumed = per_rank.as_seen_by(self._ranks.rank, resumed) if resumed else None
         self._tracked = Tracked()
         self.objects = self._tracked.objects
         self.kinds = self._tracked.kinds
@@ -80,6 +84,10 @@ class State:
     def device(self) -> torch.device:
         """Return the device of the first tracked parameter, or the CPU if there is none."""
         return self._tracked.device()
+
+    def is_sharded(self) -> bool:
+        """Return whether any tracked parameter is sharded, so that checkpoints are in format 2."""
+        return any(shards.is_sharded(parameter) for _, parameter in self.named_parameters())
 
     def buffers(self) -> dict[str, list[str]]:
         """Return the keys of each module's buffers."""
@@ -134,7 +142,7 @@ class State:
         """
         self.replaced = self._tracked.note_save()
         values = self._tracked.compared_values(self.objects) | self._tracked.uncompared_values()
-        if of_ranks and any(shards.is_sharded(parameter) for _, parameter in self.named_parameters()):
+        if of_ranks and self.is_sharded():
             values |= of_ranks[0]  # under FSDP every rank writes, and all must write the same
             for name in self.of_kind("module"):
                 values[name] |= values.pop(buffers_entry(name), {})
@@ -174,16 +182,20 @@ class State:
 
     # Comparing
 
-    def leaves(self, like: Manifest | None = None) -> manifest.LeafDigests:
+    def leaves(self, like: Manifest | None = None, in_format: int | None = None) -> manifest.LeafDigests:
         """Return a digest of each value in the live state, by path. Opaque objects and left-out attributes have none.
 
-        With `like`, an entry is packed only if it is packed there: earlier releases packed none.
+        With `like`, an entry is packed only if it is packed there: earlier releases packed none. The tensors' checksums
+        are those of `in_format`, by default the format of `like` or else of a save. All ranks must call this together.
         """
         tensors: dict[str, torch.Tensor] = {}
         state = {}
         for entry, value in self._tracked.compared_values(self.objects).items():
             pack = like is None or (self.kinds.get(entry) != "module" and tree.is_packed(like.state.get(entry)))
             state[entry] = self._split(entry, value, tensors, pack)
+        in_format = in_format or (like.format if like else None)
+        if in_format == manifest.SHARDED_FORMAT or (in_format is None and self.is_sharded()):
+            return manifest.leaves(state, sharded_live.describe_all(tensors, self._ranks))
         return manifest.leaves(state, {path: tree.describe(shards.whole(tensor)) for path, tensor in tensors.items()})
 
     def verify(self) -> list[str]:
@@ -221,13 +233,14 @@ class State:
         """Restore the named objects from the resumed checkpoint, if there is one."""
         source = self._resumed
         if self._checkpoints and source:  # opened anew each time, since Windows cannot prune a file that is mapped
-            reader = CheckpointReader.at(store.path_of(self._checkpoints, source.step), source)
+            folder = store.path_of(self._checkpoints, source.step)
+            reader = CheckpointReader.at(folder, source, obtain=folder.joinpath)
             for name in sorted(names, key=lambda name: RESTORE_ORDER.index(self.kinds[name])):
                 self.restore(name, reader)
 
     def roll_back_to(self, saved: Manifest) -> None:
         """Put every object back as it was at the last save, whose manifest is `saved`, and go on from that."""
-        self._resumed = per_rank.as_seen_by(self._rank, saved)
+        self._resumed = per_rank.as_seen_by(self._ranks.rank, saved)
         for name, optimizer in self.of_kind("optimizer").items():  # a script may have unfrozen layers since
             count = len(saved.state[name]["param_groups"])
             for group in optimizer.param_groups[count:]:

@@ -37,9 +37,14 @@ def steps(folder: Path) -> list[int]:
     return sorted(int(name.removeprefix("step-")) for name in finished)
 
 
-def verify(folder: Path, step: int, check_owner: OwnerCheck | None = None) -> Manifest:
-    """Check every byte of a step's checkpoint, and return its manifest. Raise Damaged if it cannot be restored."""
-    saved = manifest.verify(path_of(folder, step))
+def verify(folder: Path, step: int, check_owner: OwnerCheck | None = None, skip_shards: bool = False) -> Manifest:
+    """Check every byte of a step's checkpoint, and return its manifest. Raise Damaged if it cannot be restored.
+
+    `skip_shards` leaves the files of a checkpoint in format 2 to the caller, whose ranks share that work.
+    """
+    saved = manifest.read(path_of(folder, step))
+    if not (skip_shards and saved.format == manifest.SHARDED_FORMAT):
+        manifest.verify_files(path_of(folder, step), saved, saved.files)
     if saved.step != step:
         raise Damaged(f"it holds step {saved.step}")
     if check_owner:

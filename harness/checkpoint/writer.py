@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -10,9 +10,10 @@ from typing import NamedTuple
 import safetensors
 import torch
 
-from harness.checkpoint import frozen, frozen_files, manifest, reader, shards, state_file, store, tree
+from harness.checkpoint import frozen, frozen_files, shards, state_file, store
 from harness.checkpoint.host_copy import HostCopy
 from harness.checkpoint.manifest import Manifest
+from harness.checkpoint.sharded import writing
 from harness.checkpoint.state import State
 from harness.runtime import console
 from harness.runtime.errors import Displaced, NonFinite, RunError
@@ -41,6 +42,7 @@ class Writer:
         self._ranks = ranks or Ranks()
         self._sharded = ranks is not None
         self._copies: dict[str, HostCopy] = {}
+        self._places: dict[str, writing.Place] = {}  # of the copies that are shards
         self._thread = ThreadPoolExecutor(1, "checkpoint")
 
     def write(
@@ -56,19 +58,21 @@ class Writer:
         The previous write must be done, since they share the buffers. The future raises NonFinite if a tensor of a
         module or optimizer has diverged, unless its path is in `may_be_nan`.
         """
-        self._copy(tensors)
+        names = list(tensors)
+        self._copies = {name: self._copies[name] for name in tensors if name in self._copies}
+        self._copy(self._own_parts(tensors) if self._sharded else tensors.items())
         content = dataclasses.replace(content, replaced=self._state.replaced)
-        sharded = {name: self._copy_like(name, tensor) for name, tensor in tensors.items()} if self._sharded else {}
         device = next((tensor.device for tensor in tensors.values() if not tensor.is_cpu), devices.CPU)
 
         def work() -> Written:
             devices.select(device)  # a new thread starts on GPU 0, and would make a context there
             began = time.perf_counter()
             busy_before = time.thread_time()
-            for copy in self._copies.values():
-                copy.put_channels_first()
-            checked = dataclasses.replace(content, non_finite=self._non_finite(content, may_be_nan))
-            committed = self._previous = self._write(checked, sharded, before_commit)
+            non_finite = self._ranks.on_each(
+                lambda: self._inspect(content), lambda found: _unless_diverged(found, may_be_nan, content.step)
+            )
+            checked = dataclasses.replace(content, non_finite=non_finite)
+            committed = self._previous = self._write(checked, names, before_commit)
             if self._ranks.leads:
                 after_commit()
             return Written(committed, time.perf_counter() - began, time.thread_time() - busy_before)
@@ -80,12 +84,22 @@ class Writer:
         self._thread.shutdown()
         self._copies.clear()
 
-    def _copy(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Copy the tensors to the host, into the previous save's buffers where those still fit."""
-        self._copies = {name: self._copies[name] for name in tensors if name in self._copies}
-        copying_devices = set()
+    def _own_parts(self, tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield what this rank writes of a sharded state: its rows, and on rank 0 the tensors that all have whole."""
+        self._places = {}
         for name, tensor in tensors.items():
-            source = shards.local(tensor)
+            if shards.is_split(tensor):
+                own = shards.own_rows(tensor)
+                if not own.is_replica:
+                    self._places[name] = writing.Place(own.start, tuple(tensor.shape))
+                    yield name, own.rows
+            elif self._ranks.leads:
+                yield name, shards.local(tensor)
+
+    def _copy(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Copy the tensors to the host, into the previous save's buffers where those still fit."""
+        copying_devices = set()
+        for name, source in tensors:
             copy = self._copies.get(name)
             pinned = capabilities.pins_memory(source.device)
             if copy is None or not copy.fits(source):
@@ -96,27 +110,25 @@ class Writer:
         for device in copying_devices:
             devices.synchronize(device)
 
-    def _copy_like(self, name: str, live: torch.Tensor) -> torch.Tensor:
-        """Return the host copy of a tensor, as a sharded tensor if the live one is."""
-        copy = self._copies[name].tensor
-        return shards.around(copy, live) if shards.is_sharded(live) else copy
-
-    def _write(
-        self, content: Manifest, sharded: dict[str, torch.Tensor], before_commit: Callable[[], object]
-    ) -> Manifest:
+    def _write(self, content: Manifest, names: list[str], before_commit: Callable[[], object]) -> Manifest:
         """Stage the files and commit them, and return the complete manifest. A failure leaves nothing behind."""
 
-        def commit() -> Manifest:
-            whole = _with_shards(staged, content, sharded) if self._sharded else self._with_file(staged, content)
+        def commit(whole: Manifest) -> Manifest:
             before_commit()
             store.commit(staged, whole)
             return whole
 
+        def commit_shards(reports: list[writing.Report]) -> Manifest:
+            whole = writing.entered(content, names, reports)
+            writing.require_files(staged, whole)
+            return commit(whole)
+
+        ranks = self._ranks
         try:
-            staged = self._ranks.on_rank0(lambda: store.stage(self._folder, content.step))
-            if self._sharded:
-                shards.save(staged, sharded, self._ranks.host_group)
-            return self._ranks.on_rank0(commit)
+            staged = ranks.on_rank0(lambda: store.stage(self._folder, content.step))
+            if not self._sharded:
+                return commit(self._with_file(staged, content))
+            return ranks.on_each(lambda: writing.write(staged, ranks.rank, self._copies, self._places), commit_shards)
         except FAILURES as problem:
             if self._ranks.leads and not isinstance(problem, Displaced):
                 store.clear_leftovers(self._folder)
@@ -157,8 +169,10 @@ class Writer:
             return self._previous.tensors.get(name) == content.tensors[name]
         return not name.startswith("ema/")
 
-    def _non_finite(self, content: Manifest, allowed: Collection[str]) -> list[str]:
-        """Return the paths of the weights and moments that are not finite. Raise NonFinite unless all are `allowed`."""
+    def _inspect(self, content: Manifest) -> list[str]:
+        """Put the copies in the files' order, and return the paths of the weights and moments that are not finite."""
+        for copy in self._copies.values():
+            copy.put_channels_first()
         paths = [
             name
             for name, copy in self._copies.items()
@@ -167,19 +181,13 @@ class Writer:
         if paths:
             unbounded = self._state.unbounded()
             paths = [name for name in paths if name not in unbounded or self._copies[name].tensor.isnan().any()]
-        paths = list(dict.fromkeys(name for names in self._ranks.gather(paths) for name in names))
-        diverged = [name for name in paths if name not in allowed]
-        if diverged:
-            raise NonFinite(f"At step {content.step}, these are not finite: {console.some(diverged, 3)}.", content.step)
         return paths
 
 
-def _with_shards(staged: Path, content: Manifest, names: Collection[str]) -> Manifest:
-    """Return the manifest with what the ranks wrote entered. Only one whole tensor is in memory at a time."""
-    paths = sorted(staged.glob("*.safetensors"))
-    try:
-        _, read = reader.open_tensors(paths)
-        tensors = {name: tree.describe(read(name)) for name in names}
-    except safetensors.SafetensorError as problem:  # only a RunError reaches the ranks that wait for this one
-        raise RunError(f"A shard cannot be read back: {problem}. Check that disk.") from None
-    return dataclasses.replace(content, tensors=tensors, files={path.name: manifest.checksum(path) for path in paths})
+def _unless_diverged(of_ranks: list[list[str]], allowed: Collection[str], step: int) -> list[str]:
+    """Return the paths that any rank has found not to be finite. Raise NonFinite unless all are `allowed`."""
+    paths = list(dict.fromkeys(name for names in of_ranks for name in names))
+    diverged = [name for name in paths if name not in allowed]
+    if diverged:
+        raise NonFinite(f"At step {step}, these are not finite: {console.some(diverged, 3)}.", step)
+    return paths

@@ -1,12 +1,13 @@
 """This module finds where two runs diverge, by their logged values and by their whole state."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness.checkpoint import store
-from harness.checkpoint.manifest import LeafDigests, differing_leaves
+from harness.checkpoint import rehash, store
+from harness.checkpoint.manifest import SHARDED_FORMAT, LeafDigests, differing_leaves
 from harness.metrics import rows
 from harness.record import comparison
 from harness.record.folder import RunFolder
@@ -21,6 +22,8 @@ class Trace:
     states: Mapping[int, Callable[[], LeafDigests]]  # by step
     opaque: tuple[str, ...] = ()  # the tracked objects that have no digest
     start: int = 0  # the step at which the run began, which for a fork is not 0
+    # For each step with a sharded checkpoint: its digests as an unsharded one has them, if its files are at hand.
+    as_unsharded: Mapping[int, Callable[[], LeafDigests | None]] = dataclasses.field(default_factory=dict)
 
     @staticmethod
     def of(folder: RunFolder) -> "Trace":
@@ -29,7 +32,18 @@ class Trace:
         opaque = {name for manifest in manifests.values() for name, kind in manifest.kinds.items() if kind == "opaque"}
         states = {step: manifest.leaves for step, manifest in manifests.items()}
         start = max((manifest.origin["step"] for manifest in manifests.values()), default=0)
-        return Trace(folder.metrics, states, tuple(sorted(opaque)), start)
+        as_unsharded = {
+            step: functools.partial(rehash.as_unsharded, store.path_of(folder.checkpoints, step))
+            for step, manifest in manifests.items()
+            if manifest.format == SHARDED_FORMAT
+        }
+        return Trace(folder.metrics, states, tuple(sorted(opaque)), start, as_unsharded)
+
+    def state_beside(self, other: "Trace", step: int) -> LeafDigests | None:
+        """Return the digests of a step's state in the form that the other trace can give too."""
+        if step in self.as_unsharded and step not in other.as_unsharded:
+            return self.as_unsharded[step]()
+        return self.states[step]()
 
 
 @dataclass(frozen=True)
@@ -95,7 +109,10 @@ def compare(first: Trace, second: Trace) -> Comparison:
         values = (difference.first, difference.second)
         result = dataclasses.replace(result, row_step=difference.step, key=difference.key, values=values)
     for step in sorted(first.states.keys() & second.states.keys()):
-        if pieces := differing_leaves(first.states[step](), second.states[step]()):
+        first_state, second_state = first.state_beside(second, step), second.state_beside(first, step)
+        if first_state is None or second_state is None:
+            continue
+        if pieces := differing_leaves(first_state, second_state):
             return dataclasses.replace(result, state_step=step, pieces=tuple(pieces))
         result.states.append(step)
     return result

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from harness.checkpoint import manifest, store
+from harness.checkpoint import manifest, rehash, store
 from harness.config.schema import Config
 from harness.config.settings import is_own_loop, settings_of
 from harness.config.validate import validate
@@ -283,7 +283,12 @@ def _require_same_run(rerun: RecordedRerun, last: int) -> None:
             return
         recomputed = store.readable(rerun.folder.checkpoints).get(stop)
         if recomputed and stop in later_checkpoints:
-            if pieces := manifest.differing_leaves(later_checkpoints[stop].leaves(), recomputed.leaves()):
+            on_record = later_checkpoints[stop]
+            before = rehash.leaves_beside(store.path_of(original.checkpoints, stop), on_record, recomputed.format)
+            now = rehash.leaves_beside(store.path_of(rerun.folder.checkpoints, stop), recomputed, on_record.format)
+            if before is None or now is None:
+                break
+            if pieces := manifest.differing_leaves(before, now):
                 fault = f"At step {stop}, the state now differs in {console.some(pieces, 3)}"
                 _reject_or_warn(fault, rerun.reasons_bits_may_differ(stop))
             else:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -188,15 +188,27 @@ class RunFolder:
 
         return checkpoints.newest_good(self.checkpoints, read).checkpoint
 
-    def newest_checkpoint(self) -> Manifest | None:
-        """Return the checkpoint that a resume goes on from, and set aside newer ones that are damaged."""
-        newest = self.newest_good()
+    def newest_candidate(self, faults: Mapping[int, str]) -> NewestGood[Manifest]:
+        """Do what `newest_good` does, but leave the files of a sharded checkpoint for the ranks to verify.
+
+        `faults` has what they have found wrong so far, by step.
+        """
+        require_own = self.check_owner()
+
+        def read(step: int) -> Manifest:
+            if step in faults:
+                raise Damaged(faults[step])
+            return store.verify(self.checkpoints, step, require_own, skip_shards=True)
+
+        return checkpoints.newest_good(self.checkpoints, read)
+
+    def settle_on(self, newest: NewestGood[Manifest]) -> None:
+        """Set aside the damaged checkpoints that a resume has passed, or refuse if it has nothing to go on from."""
         # If all are damaged they stay where they are. Otherwise the next attempt would find none, and start from zero.
         newest.require_not_all_damaged()
         newest.warn(self.set_aside)
         if newest.checkpoint is None:
             self._require_none_was_saved()
-        return newest.checkpoint
 
     def _require_none_was_saved(self) -> None:
         """Refuse to start from the beginning if the history shows that the run once had a checkpoint."""

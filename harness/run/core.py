@@ -32,7 +32,7 @@ from harness.metrics import keys
 from harness.metrics.best import BestTracker
 from harness.record import recipe
 from harness.record.ending import Ending, ending_of
-from harness.run import overlap, takeover
+from harness.run import overlap, resuming, takeover
 from harness.run.attempt import Attempt
 from harness.run.nan_probe import NanProbe
 from harness.run.options import RunOptions
@@ -76,12 +76,12 @@ class RunCore:
         with contextlib.ExitStack() as cleanup:
             cleanup.enter_context(devices.numerics(options.numerics.deterministic, options.numerics.threads))
             with options.heartbeat.extend_deadline():
-                resumed = options.ranks.on_rank0(options.folder.newest_checkpoint)
+                resumed = resuming.newest_checkpoint(options.folder, options.ranks)
             if resumed:
                 recipe.check(options.folder, options.settings, checkpoint=resumed)
             self._cleanup = cleanup.pop_all()
         self.resumed = resumed
-        self.state = State(options.folder.checkpoints, resumed, options.ranks.rank)
+        self.state = State(options.folder.checkpoints, resumed, options.ranks)
         if resumed:
             self.notes = dataclasses.replace(resumed.notes, scores={})
         else:
@@ -219,7 +219,8 @@ class RunCore:
             self.best.see(self.step, evaluation)
         while self.cursor.faults:
             self.mark_seam_broken(self.cursor.faults.pop())
-        outcome = Outcome.of_step(self.state, self.cursor, self.options) if self.step == self._step_to_compare else None
+        repeats_overlap = self.step == self._step_to_compare
+        outcome = Outcome.of_step(self.state, self.cursor, self.options, self.resumed) if repeats_overlap else None
         if self._attempt:
             row.update(self._saving.checkpointer.take_timings())
             self._saving.guarded(self._attempt.add_row, row, self.cursor, evaluation, last, outcome)

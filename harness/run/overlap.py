@@ -41,9 +41,12 @@ class Outcome:
     state: dict[str, str]  # a digest for each tracked object
 
     @staticmethod
-    def of_step(state: State, cursor: Cursor, options: RunOptions) -> "Outcome":
-        """Sum up the step that has just ended. All ranks must call this together."""
-        digests = _digests(state)
+    def of_step(state: State, cursor: Cursor, options: RunOptions, after: Manifest | None = None) -> "Outcome":
+        """Sum up the step that has just ended. All ranks must call this together.
+
+        `after` is the checkpoint whose overlap the step repeats. That was summed up in the checkpoint's format.
+        """
+        digests = _digests(state, after.format if after else None)
         if not options.host.is_users:
             return Outcome([cursor.signature()], digests)
         own = {name: digest for name, digest in digests.items() if state.kinds.get(name) not in ("module", "optimizer")}
@@ -62,10 +65,10 @@ class Outcome:
         return [name for name, digest in self.state.items() if other.state.get(name, digest) != digest]
 
 
-def comparable_leaves(state: State) -> dict[str, str]:
+def comparable_leaves(state: State, in_format: int | None = None) -> dict[str, str]:
     """Return a digest of each tracked value that a repeated step must give again. Times, for one, are left out."""
     comparable = {}
-    for path, leaf in state.leaves().items():
+    for path, leaf in state.leaves(in_format=in_format).items():
         kind = state.kinds.get(path.partition("/")[0])
         is_plain = kind in ("dict", "object") and not leaf[0].isalpha()  # a tensor's leaf begins with its dtype
         is_clock = is_plain and comparison.is_measurement(path.rpartition("/")[2])
@@ -74,10 +77,10 @@ def comparable_leaves(state: State) -> dict[str, str]:
     return comparable
 
 
-def _digests(state: State) -> dict[str, str]:
+def _digests(state: State, in_format: int | None) -> dict[str, str]:
     """Return one digest for each tracked object."""
     by_object: dict[str, dict[str, str]] = defaultdict(dict)
-    for path, leaf in comparable_leaves(state).items():
+    for path, leaf in comparable_leaves(state, in_format).items():
         by_object[path.partition("/")[0]][path] = leaf
     return {name: manifest.digest(leaves)[:16] for name, leaves in by_object.items()}
 

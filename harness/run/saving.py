@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from harness.checkpoint import manifest, shards, store, tree
+from harness.checkpoint import manifest, store, tree
 from harness.checkpoint.checkpointer import Checkpointer, Snapshot
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.notes import Notes
@@ -50,7 +50,7 @@ class Saving:
         self._attempt = attempt
         self.attempt_number = attempt.number if attempt else 0
         self.latest_step = resumed.step if resumed else None  # of the last save that was begun
-        self._sharded = any(shards.is_sharded(parameter) for _, parameter in state.named_parameters())
+        self._sharded = state.is_sharded()
         self.checkpointer = Checkpointer(
             options.folder.checkpoints,
             options.checkpoint,

@@ -18,6 +18,7 @@ from harness.runtime.errors import HarnessError, RunError
 from harness.runtime.hardware import devices
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 
 @dataclass(frozen=True)
@@ -41,17 +42,41 @@ class Ranks:
         if self.size == 1:
             return decision()
         outcome: list[Any] = [None]
+        own_error = None
         if self.leads:
             try:
                 outcome = [decision()]
-            except HarnessError as problem:
-                outcome = [problem]
-            except OSError as problem:
-                outcome = [RunError(str(problem))]
+            except Exception as problem:
+                outcome = [_for_other_ranks(problem)]
+                own_error = None if isinstance(problem, HarnessError | OSError) else problem
         dist.broadcast_object_list(outcome, 0, self.host_group)
         if isinstance(outcome[0], HarnessError):
-            raise outcome[0]
+            raise own_error or outcome[0]
         return outcome[0]
+
+    def combine(self, value: T, decision: Callable[[list[T]], U]) -> U:
+        """Call `decision` with every rank's value, as `on_rank0` would. Only rank 0 receives the values."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.gather_object(value, values if self.leads else None, 0, self.host_group)
+        return self.on_rank0(lambda: decision(values))
+
+    def on_each(self, work: Callable[[], T], decision: Callable[[list[T]], U]) -> U:
+        """Do `work` on every rank, and `combine` the results. If it fails on any, that error is raised on all."""
+        if self.size == 1:
+            return decision([work()])
+        try:
+            outcome: Any = work()
+        except Exception as problem:
+            outcome = _for_other_ranks(problem, f"On rank {self.rank}: ")
+
+        def decide(outcomes: list[Any]) -> U:
+            for failure in outcomes:
+                if isinstance(failure, HarnessError):
+                    raise failure
+            return decision(outcomes)
+
+        return self.combine(outcome, decide)
 
     def all_reduce_max(self, *values: int) -> Sequence[int]:
         """Return the largest of each value over all ranks. For flags, that says whether any rank has set it."""
@@ -90,6 +115,14 @@ class Ranks:
         with _connecting_gloo():
             group = dist.new_group(backend="gloo", timeout=self.timeout or torch_private.default_group_timeout())
         return dataclasses.replace(self, host_group=group)
+
+
+def _for_other_ranks(problem: Exception, prefix: str = "") -> HarnessError:
+    """Return an error that can be sent to the ranks that are waiting for this one, whatever has gone wrong here."""
+    if isinstance(problem, HarnessError):
+        return problem
+    kind = "" if isinstance(problem, OSError) else f"{type(problem).__name__}: "
+    return RunError(f"{prefix}{kind}{problem}")
 
 
 def join(device_name: str, patience: float) -> Ranks:

@@ -1,6 +1,6 @@
 """Keep PyTorch's private names in one place, each with the reason for using it. A test fails when one changes.
 
-Two more are with the formats that they belong to: `checkpoint/foreign/formats.py` and `checkpoint/shards.py`.
+Others are with the formats that they belong to, in `checkpoint/foreign/formats.py`.
 """
 
 import datetime

@@ -60,8 +60,8 @@ def test_without_a_good_checkpoint_the_run_never_starts_from_zero():
 def test_a_newer_format_is_refused_by_name():
     tiny("run", "trainer.stop_at=3")
     path = checkpoints("run")[-1] / "manifest.json"
-    path.write_text(path.read_text().replace('"format": 1', '"format": 2'))
-    assert "format 2" in refused("train", "resume=run") and path.exists()
+    path.write_text(path.read_text().replace('"format": 1', '"format": 4'))
+    assert "format 4" in refused("train", "resume=run") and path.exists()
 
 
 @pytest.mark.parametrize("how", ["kill", "fail"])

@@ -59,8 +59,8 @@ def test_torchrun_brings_a_killed_rank_back_bit_for_bit(strategy, ranks, launch)
     assert_same(only_run(), "straight")
     assert seams(only_run()) == ["exact"]
     assert column(only_run(), "val/index") == [9.0] * 3  # each of 19 samples once
-    shards = list(checkpoints(only_run())[-1].glob("*.safetensors"))
-    assert len(shards) == (ranks if strategy == "fsdp" else 1)
+    shards = list(checkpoints(only_run())[-1].glob("shard-*.safetensors"))
+    assert (manifest(only_run())["format"], len(shards)) == ((2, ranks) if strategy == "fsdp" else (1, 0))
     if strategy == "fsdp":
         assert all(len(safetensors.torch.load_file(path)["model/body.0.weight"]) == 6 // ranks for path in shards)
 

@@ -87,11 +87,12 @@ def failing_disk_for(error, *steps):
 
     original = state_file.write
 
-    def write(path, copies):
-        if Path(path).parent.name in [f".step-{int(step):08}.partial" for step in steps]:
+    def write(path, *content):
+        is_faulty = os.environ.get("FAULTY_RANK") in (None, os.environ.get("RANK"))
+        if is_faulty and Path(path).parent.name in [f".step-{int(step):08}.partial" for step in steps]:
             Path(path).write_bytes(b"half")
             _refuse(error)
-        return original(path, copies)
+        return original(path, *content)
 
     state_file.write = write
 
@@ -173,3 +174,17 @@ def count_calls(name):
         return original(*arguments)
 
     setattr(owner, function, counted)
+
+
+def spoil_rows_of_rank(rank):
+    """Have one rank restore other values than those in the files."""
+    from harness.checkpoint.sharded.reading import ShardFiles
+
+    fill = ShardFiles.fill
+
+    def spoiled(self, name, start, target):
+        fill(self, name, start, target)
+        if start and os.environ["RANK"] == rank:
+            target.mul_(1.001)
+
+    ShardFiles.fill = spoiled

@@ -75,8 +75,9 @@ def _read_file(path: Path) -> Any:
 
 
 def _read_safetensors(paths: list[Path]) -> UnorderedWeights:
+    """Return views of the mapped files, so that a rank that takes some rows of each tensor reads only those."""
     names, read_tensor = reader.open_tensors(paths)
-    return UnorderedWeights({name: read_tensor(name).clone() for name in names})
+    return UnorderedWeights({name: read_tensor(name) for name in names})
 
 
 def _unpickler(more: Mapping[str, Any] = types.MappingProxyType({})) -> type[pickle.Unpickler]:
@@ -121,7 +122,7 @@ def _read_loose_files(folder: Path) -> dict[str, Any]:
     if not models:
         raise ValueError("it is no run, and has neither DCP's .metadata nor a file of weights")
     loaded = [_read_shards([folder / name for name in shards]) for shards in models.values()]
-    if not all(is_weights(weights) and equal(loaded[0], weights) for weights in loaded):
+    if not (all(map(is_weights, loaded)) and all(equal(loaded[0], other) for other in loaded[1:])):
         named = [name if name in paths else shards[0] for name, shards in models.items()]
         raise ValueError(
             f"it holds more than one set of weights: {', '.join(named)}. Name one file, or move the others"

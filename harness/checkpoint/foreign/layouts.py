@@ -143,7 +143,7 @@ def of_checkpoint(source: reader.CheckpointReader, weights_only: bool) -> Foreig
             group["params"] = [key.removeprefix(f"{module}.") for key in group["params"]]
         optimizers[name] = state
     unused = [name for name in manifest.kinds if name not in (module, *optimizers) and not name.startswith("_")]
-    weights = source.weights(module) if weights_only else source.value(module)
+    weights = source.unread_weights(module) if weights_only else source.value(module)
     return Foreign(weights, optimizers, manifest.step, unused)
 
 

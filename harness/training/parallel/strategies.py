@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from harness.checkpoint import shards
 from harness.runtime.ranks import Ranks
 from harness.training.compiling import Compiled
 from harness.training.tasks import TaskModule
@@ -16,7 +15,6 @@ from harness.training.tasks import TaskModule
 
 def shard(task_module: TaskModule, device: torch.device, ranks: Ranks) -> None:
     """Shard a model in place with FSDP2. Each item of a Sequential or ModuleList is one unit, and the rest another."""
-    shards.require_support()
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 

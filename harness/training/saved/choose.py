@@ -31,11 +31,12 @@ def best_run_at(given: str) -> str:
     return str(best_run.among(runs, path)) if runs else given
 
 
-def checkpoint_at(given: str | Path, best: bool = False) -> CheckpointReader | None:
+def checkpoint_at(given: str | Path, best: bool = False, in_part: bool = False) -> CheckpointReader | None:
     """Return the verified checkpoint that a checkpoint folder, a run or a mirror's URL stands for.
 
     For a run that is its newest good checkpoint, or with `best` its best one. Return None for any other path,
-    which may hold another program's checkpoint.
+    which may hold another program's checkpoint. `in_part` is for one rank of several: of a sharded checkpoint, it
+    verifies only the files that it goes on to read.
     """
     if urls.is_url(given):
         return _in_mirror(str(given), best)
@@ -44,12 +45,12 @@ def checkpoint_at(given: str | Path, best: bool = False) -> CheckpointReader | N
         raise InputError(f"There is nothing at {path}. Give a run, a checkpoint or a file of weights.")
     run = RunFolder(path)
     if run.is_run():
-        return _of_run(run, best)
+        return _of_run(run, best, in_part)
     if best:
         raise InputError(f"--best chooses among a run's checkpoints, and {path} is not a run. Name the run.")
     if (path / manifest.NAME).is_file() or (path.parent.name == "checkpoints" and path.name.startswith("step-")):
         try:
-            return _opened(path)
+            return _opened(path, in_part)
         except Damaged as problem:
             raise RunError(f"Checkpoint {path} is damaged: {problem}. Choose another.") from None
     refuse_folder_of_runs(path)
@@ -67,23 +68,24 @@ def _in_mirror(url: str, best: bool) -> CheckpointReader:
     return _of_run(run, best=False)
 
 
-def _opened(path: Path) -> CheckpointReader:
+def _opened(path: Path, in_part: bool) -> CheckpointReader:
     """Open a checkpoint and then verify it. In that order, a live run's pruning cannot take the files away between."""
     try:
-        opened = CheckpointReader.at(path, manifest.read(path))
+        opened = CheckpointReader.at(path, manifest.read(path), verifying=in_part)
     except (OSError, RuntimeError, ValueError, safetensors.SafetensorError) as problem:
         manifest.verify(path)  # which knows better what is wrong
         raise Damaged(str(problem)) from None
-    manifest.verify(path)
+    if not (in_part and opened.manifest.format == manifest.SHARDED_FORMAT):
+        manifest.verify(path)
     return opened
 
 
-def _of_run(run: RunFolder, best: bool) -> CheckpointReader:
+def _of_run(run: RunFolder, best: bool, in_part: bool = False) -> CheckpointReader:
     """Open a run's newest good checkpoint, or with `best` the one that the newest names as the best."""
     require_own = run.check_owner()
 
     def open_step(step: int) -> CheckpointReader:
-        opened = _opened(store.path_of(run.checkpoints, step))
+        opened = _opened(store.path_of(run.checkpoints, step), in_part)
         require_own(opened.manifest)
         return opened
 

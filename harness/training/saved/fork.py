@@ -276,7 +276,7 @@ def open_parent(config: Config, folder: RunFolder) -> Parent | None:
         return None
     if config.fork_step is not None:  # the launcher has found or recomputed that step
         path = str(store.path_of(RunFolder(folder.fork_source).checkpoints, config.fork_step))
-    checkpoint = choose.checkpoint_at(path)
+    checkpoint = choose.checkpoint_at(path, in_part=config.strategy != "single")
     if checkpoint is None:
         return _File(config, path, layouts.read(Path(path).expanduser()), None)
     notes = checkpoint.manifest.notes

@@ -23,9 +23,9 @@ from harness.training.saved import choose
 _TELLTALE_SETTINGS = {"sgd": {"momentum", "dampening", "nesterov"}, "adam": {"betas", "eps", "amsgrad"}}
 
 
-def read(path: str, weights_only: bool) -> Foreign | CheckpointReader:
+def read(path: str, weights_only: bool, in_part: bool = False) -> Foreign | CheckpointReader:
     """Open what `fork` or `init_from` names: as a reader to fork the trainer's checkpoint, or else as `Foreign`."""
-    checkpoint = choose.checkpoint_at(path)
+    checkpoint = choose.checkpoint_at(path, in_part=in_part)
     if checkpoint is None:
         return layouts.read(Path(path).expanduser())
     from_trainer = bool(checkpoint.manifest.notes.optimizer)
@@ -59,7 +59,7 @@ def is_of(saved: Mapping[str, Any], wanted: str, live: Optimizer) -> bool:
 def optimizer_settings(config: Config, typed: Collection[str]) -> dict[str, Any]:
     """Return `config.optimizer` for a fork. Saved settings win over defaults, and the `typed` keys over both."""
     assert config.fork
-    source = read(config.fork, weights_only=False)
+    source = read(config.fork, weights_only=False, in_part=config.strategy != "single")
     if not isinstance(source, Foreign):
         saved = source.manifest.notes.optimizer
     elif source.optimizers:

@@ -41,7 +41,7 @@ def load_shared_keys(module: torch.nn.Module, weights: Mapping[str, Any]) -> Non
 
 def _copy_into(module: torch.nn.Module, weights: dict[str, Any], skip: set[str]) -> None:
     """Copy weights of any dtype into a module, which may be sharded. They must cover all its keys but `skip`."""
-    source = CheckpointReader.of({"model": weights}, {"model": "module"})
+    source = CheckpointReader.of_weights("model", weights)
     modules.restore(module, source, "model", exact=False, skip=skip)
 
 
