@@ -35,6 +35,8 @@ trainer:
   ema: null             # decay of a moving average of the weights, such as 0.999
   eval_modules: keep    # modules that arrive in eval mode: keep them so, or train
   virtual_ranks: null   # compute what this many ranks would, on any number of real ones
+  meta_init: false      # build the model without weights, and make them a module at a time
+  activation_checkpointing: []  # blocks that backward runs again, to save memory, by name or wildcard
   micro_batches: 1      # split each batch to save memory
   threads: null         # CPU threads; null is the run's earlier count, or PyTorch's choice
   channels_last: true   # for models with 2-D convolutions

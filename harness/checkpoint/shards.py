@@ -33,11 +33,11 @@ def whole(tensor: Any) -> torch.Tensor:
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def cut(tensor: torch.Tensor, like: Any) -> torch.Tensor:
-    """Return a whole tensor, which every rank has, sharded in the way that `like` is."""
+def cut(tensor: torch.Tensor, like: Any, source: int | None = None) -> torch.Tensor:
+    """Return a whole tensor sharded in the way that `like` is. Every rank has its values, or only the rank `source`."""
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(tensor.contiguous(), like.device_mesh, like.placements, src_data_rank=None)
+    return distribute_tensor(tensor.contiguous(), like.device_mesh, like.placements, src_data_rank=source)
 
 
 def is_in_rows(tensor: Any) -> bool:

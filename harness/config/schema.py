@@ -78,6 +78,8 @@ class TrainerConfig(Section):
     channels_last: bool = setting(NUMERICS)  # the memory format, for models with 2-D convolutions
     compile: bool = setting(NUMERICS)  # use torch.compile
     deterministic: bool = setting(NUMERICS)  # use only kernels that repeat their bits
+    meta_init: bool = setting(default=False)  # build the model without weights, and make them a module at a time
+    activation_checkpointing: list[str] = setting(NUMERICS, default_factory=list)  # the blocks that backward runs again
     profile: bool = setting(OPERATIONS, default=False)  # write a torch.profiler trace of a few steps
 
 

@@ -237,6 +237,8 @@ def _check_together(config: Config) -> None:
                 f"A batch of {config.data['batch_size']} cannot be split into {parts}. "
                 "Lower trainer.virtual_ranks or trainer.micro_batches."
             )
+    if config.trainer.meta_init and kind_of(config.model) != "custom":
+        raise InputError("trainer.meta_init is for model=custom. The built-in models are small, so drop it.")
     if config.ipex and (config.strategy == "fsdp" or config.precision == "fp16"):
         raise InputError("ipex=true works with neither strategy=fsdp nor precision=fp16. Drop one of them.")
 

@@ -20,7 +20,14 @@ from harness.runtime import console
 from harness.runtime.errors import InputError
 from harness.runtime.hardware import devices
 
-_TRAINER_NUMERICS = ("threads", "micro_batches", "channels_last", "compile", "deterministic")
+_TRAINER_NUMERICS = (
+    "threads",
+    "micro_batches",
+    "channels_last",
+    "compile",
+    "deterministic",
+    "activation_checkpointing",
+)
 _TORCHRUN_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID")
 
 

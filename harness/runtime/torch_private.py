@@ -29,6 +29,9 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 # The attribute under which torch.compile keeps a module, and which therefore turns up in its state's keys.
 COMPILED = "_orig_mod"
 
+# Attention and transformer modules have their `reset_parameters` under this name alone.
+RESET = "_reset_parameters"
+
 # Schedulers mark their optimizer with this, to warn of being called in the wrong order. It is not state.
 STEP_MARK = "_opt_called"
 

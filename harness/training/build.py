@@ -147,7 +147,12 @@ class Parts:
         `next_step` returns the number of the step in progress, from which virtual ranks take their seeds.
         """
         config = self.config
+        self._initialise(self.task_module.model, restorer)
         restorer.restore("model", self.task_module.model)
+        if config.trainer.activation_checkpointing:
+            from harness.training.parallel import recompute
+
+            recompute.apply(self.task_module.model, config.trainer.activation_checkpointing)
         average = self._ema(restorer)
         if hasattr(self.task, "state_dict"):
             restorer.restore("task", self.task)
@@ -179,7 +184,17 @@ class Parts:
         task_module = build_model.task_module(self.config, self.task, self.data, self.description)
         if self.config.strategy == "fsdp":
             strategies.shard(task_module, self.device, self.ranks)
+            if self.config.trainer.meta_init:
+                from harness.training.parallel import meta_init
+
+                meta_init.allocate(task_module.model, self.device)
         return task_module
+
+    def _initialise(self, model: nn.Module, restorer: Restorer) -> None:
+        """Make the first weights of a model that was built without any, unless the run is resumed."""
+        if self.config.trainer.meta_init and not restorer.resumed:
+            with self.heartbeat.extend_deadline():
+                build_model.initialise(model, self.config, self.data, self.description, self.ranks)
 
     def _ema(self, restorer: Restorer) -> ema.Ema | None:
         """Build and restore the moving average of the weights, if the config asks for one."""
@@ -187,6 +202,7 @@ class Parts:
         if not decay:
             return None
         averaged = self._new_task_module()
+        self._initialise(averaged.model, restorer)
         restorer.restore("ema", averaged.model.requires_grad_(False))
         in_fp32 = ema.fp32_averages(averaged.model, self.task_module.model)
         if in_fp32 is not None and restorer.predates(ema.FP32_ENTRY):

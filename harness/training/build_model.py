@@ -15,6 +15,7 @@ from harness.models import airbench, mlp, resnet
 from harness.runtime import console, seeding
 from harness.runtime.errors import InputError
 from harness.runtime.hardware import capabilities, devices
+from harness.runtime.ranks import Ranks
 from harness.runtime.seeding import Seeder
 from harness.training import dry_run, fine_tuning, targets, tasks
 from harness.training.inputs.description import Description
@@ -26,8 +27,15 @@ _TASK_ARGUMENTS = {"loss": ("model", "batch", "objective"), "evaluate": ("model"
 
 
 def task_module(config: Config, task: tasks.Task, data: Splits, description: Description) -> tasks.TaskModule:
-    """Build a new model, freeze what the config names, and return it bound to the task on the data's device."""
-    built = tasks.TaskModule(model(config.model, description, data.root, config.seed, data.device), task)
+    """Build a new model, freeze what the config names, and return it bound to the task on the data's device.
+
+    With `trainer.meta_init` its weights are yet to be made or loaded, and under FSDP it has no memory for them yet.
+    """
+    built = tasks.TaskModule(_training_model(config, data, description), task)
+    if config.trainer.meta_init and config.strategy != "fsdp":
+        from harness.training.parallel import meta_init
+
+        meta_init.allocate(built.model, data.device)
     if isinstance(built.model, airbench.Airbench):
         built.model.fit_whitening(_images_to_whiten(config, data))
     fine_tuning.freeze(built.model, config.trainer.freeze, config.trainer.train_only)
@@ -46,6 +54,26 @@ def _images_to_whiten(config: Config, data: Splits) -> torch.Tensor:
         raise InputError("model.whiten_on draws images at random, which a stream does not allow. Set it to null.")
     mixed = permutation.shuffled(len(data.train), seeding.generator(config.seed, "whitening"))
     return Split(data.train.source, data.train.chosen(mixed[:count])).first(count)[0]
+
+
+def _training_model(config: Config, data: Splits, description: Description) -> nn.Module:
+    construct = functools.partial(model, config.model, description, data.root, config.seed, data.device)
+    if not config.trainer.meta_init:
+        return construct()
+    from harness.training.parallel import meta_init
+
+    return meta_init.build(construct)
+
+
+def initialise(built: nn.Module, config: Config, data: Splits, description: Description, ranks: Ranks) -> None:
+    """Make a new run's first weights under `trainer.meta_init`, except those that `fork` or `init_from` will load."""
+    from harness.training.parallel import meta_init
+
+    names = [name for name, _ in built.named_parameters(remove_duplicate=False)]
+    if config.fork or config.init_from:
+        names = [name for name in names if any(fine_tuning.matches(name, pattern) for pattern in config.init_skip)]
+    if names:
+        meta_init.initialise(built, _training_model(config, data, description), set(names), config.seed, ranks)
 
 
 def model(

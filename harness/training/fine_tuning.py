@@ -10,6 +10,11 @@ from harness.runtime import console
 from harness.runtime.errors import InputError
 
 
+def matches(name: str, pattern: str) -> bool:
+    """Return whether a pattern names this parameter, or a module that it is in."""
+    return fnmatch.fnmatchcase(f"{name}.", f"{pattern}.*")
+
+
 def matching(setting: str, patterns: Iterable[str], names: Iterable[str]) -> set[str]:
     """Return the names that match any pattern. A pattern that matches none is an error, which names `setting`.
 
@@ -18,7 +23,7 @@ def matching(setting: str, patterns: Iterable[str], names: Iterable[str]) -> set
     names = list(names)
     all_matched = set()
     for pattern in patterns:
-        matched = {name for name in names if fnmatch.fnmatchcase(f"{name}.", f"{pattern}.*")}
+        matched = {name for name in names if matches(name, pattern)}
         if not matched:
             layers = dict.fromkeys(name.rpartition(".")[0] or name for name in names)
             raise InputError(f"{setting} names {pattern}, which is no layer. There are: {console.some(layers, 30)}.")

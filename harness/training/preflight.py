@@ -81,7 +81,7 @@ def options(
                 f"trainer.virtual_ranks={virtual} cannot keep {ranks.size} ranks busy. Start at most that."
             )
         numerics.update(strategy="virtual", ranks=virtual)
-    for key in ("micro_batches", "channels_last", "compile"):
+    for key in ("micro_batches", "channels_last", "compile", "activation_checkpointing"):
         numerics[f"trainer.{key}"] = getattr(config.trainer, key)
     resume_command = folder.resume_command()
     if ranks.local_rank is not None:

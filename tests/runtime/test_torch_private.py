@@ -20,7 +20,7 @@ def test_trees_keep_their_shape():
 
 def test_the_marks_that_pytorch_leaves_on_objects():
     model = nn.Sequential(nn.Linear(1, 1), nn.SyncBatchNorm(1))
-    assert isinstance(model[1], private.BatchNorm)
+    assert isinstance(model[1], private.BatchNorm) and callable(getattr(nn.MultiheadAttention, private.RESET))
     assert next(iter(torch.compile(model).state_dict())) == f"{private.COMPILED}.0.weight"
     torch.optim.lr_scheduler.StepLR(optimizer := torch.optim.SGD(model.parameters()), 1)
     before = set(vars(optimizer))
