@@ -13,6 +13,7 @@ import torch
 
 from harness.checkpoint import frozen, policy, store, tree
 from harness.checkpoint.manifest import Manifest, TooLarge
+from harness.checkpoint.sharded.writing import Outbox
 from harness.checkpoint.state import State
 from harness.checkpoint.writer import FAILURES, Writer, Written
 from harness.config.schema import CheckpointConfig
@@ -91,6 +92,7 @@ class Checkpointer:
         shard_ranks: Ranks | None = None,
         clock: Callable[[], float] = time.monotonic,
         crashes: policy.Crashes | None = None,
+        outbox: Outbox | None = None,
     ) -> None:
         """Prepare to save into `folder`. `cost` turns a step's evaluation into a number of which less is better."""
         self._folder = folder
@@ -98,7 +100,7 @@ class Checkpointer:
         self._cost = cost
         self._clock = clock
         state = state or State()
-        self._writer = Writer(folder, state, resumed, shard_ranks)
+        self._writer = Writer(folder, state, resumed, shard_ranks, outbox)
         self._pending: _PendingSave | None = None
         self.committed = resumed.step if resumed else None  # the step of the newest checkpoint
         self.longest = 0.0  # seconds that the slowest save has taken

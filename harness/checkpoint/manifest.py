@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 import xxhash
 
-from harness.checkpoint import manifest_shape
+from harness.checkpoint import in_mirror, manifest_shape
 from harness.checkpoint.notes import Notes
 from harness.runtime import files
 from harness.runtime.errors import InputError, RunError
@@ -234,8 +234,19 @@ def verify(folder: Path) -> Manifest:
     return manifest
 
 
+def noted(folder: Path, manifest: Manifest) -> in_mirror.Note:
+    """Return the note of a checkpoint whose files are only in a mirror. Raise Damaged unless it names them all."""
+    note = in_mirror.read(folder)
+    if not note or note.files.keys() != manifest.files.keys():
+        raise Damaged(f"{in_mirror.NAME} is damaged")
+    return note
+
+
 def verify_files(folder: Path, manifest: Manifest, names: Iterable[str]) -> None:
     """Raise Damaged unless every byte of the named files of a checkpoint is as it was written."""
+    if in_mirror.applies(folder):
+        url = noted(folder, manifest).url
+        raise in_mirror.OnlyInMirror(f"The tensors of {folder} are only in the run's mirror. Name the run as {url}")
     for name in names:
         expected = manifest.files[name]
         path = folder / Path(name).name

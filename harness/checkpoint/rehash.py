@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from harness.checkpoint import manifest
+from harness.checkpoint.in_mirror import OnlyInMirror
 from harness.checkpoint.manifest import Damaged, LeafDigests, Manifest
 
 
@@ -13,7 +14,7 @@ def as_unsharded(folder: Path) -> LeafDigests | None:
 
     try:
         saved = manifest.verify(folder)
-    except Damaged:
+    except (Damaged, OnlyInMirror):
         return None
     reader = CheckpointReader.at(folder, saved)
     return manifest.leaves(saved.state, {name: tree.describe(reader.read(name)) for name in saved.tensors})

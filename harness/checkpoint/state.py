@@ -1,7 +1,8 @@
 """Hold the live objects of a run under their names: capture them as one tree, and restore them in place."""
 
+import functools
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,9 +39,17 @@ class State:
     """A State is the set of objects that a run tracks. It captures, restores and verifies them."""
 
     def __init__(
-        self, checkpoints: Path | None = None, resumed: Manifest | None = None, ranks: Ranks | None = None
+        self,
+        checkpoints: Path | None = None,
+        resumed: Manifest | None = None,
+        ranks: Ranks | None = None,
+        obtain: Callable[[Manifest, str], Path] | None = None,
     ) -> None:
-        """Start with nothing tracked. `resumed` is the checkpoint to go on from, in the folder `checkpoints`."""
+        """Start with nothing tracked. `resumed` is the checkpoint to go on from, in the folder `checkpoints`.
+
+        `obtain` gives the path of a sharded checkpoint's file, which need not be in that folder.
+        """
+        self._obtain = obtain
         self._checkpoints = checkpoints
         self._ranks = ranks or Ranks()
         self._resumed = per_rank.as_seen_by(self._ranks.rank, resumed) if resumed else None
@@ -233,8 +242,8 @@ class State:
         """Restore the named objects from the resumed checkpoint, if there is one."""
         source = self._resumed
         if self._checkpoints and source:  # opened anew each time, since Windows cannot prune a file that is mapped
-            folder = store.path_of(self._checkpoints, source.step)
-            reader = CheckpointReader.at(folder, source, obtain=folder.joinpath)
+            obtain = functools.partial(self._obtain, source) if self._obtain else None
+            reader = CheckpointReader.at(store.path_of(self._checkpoints, source.step), source, obtain)
             for name in sorted(names, key=lambda name: RESTORE_ORDER.index(self.kinds[name])):
                 self.restore(name, reader)
 

@@ -12,7 +12,7 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from harness.checkpoint import frozen_files, manifest
+from harness.checkpoint import frozen_files, in_mirror, manifest
 from harness.checkpoint.manifest import Damaged, Manifest
 from harness.runtime import files
 
@@ -37,14 +37,25 @@ def steps(folder: Path) -> list[int]:
     return sorted(int(name.removeprefix("step-")) for name in finished)
 
 
-def verify(folder: Path, step: int, check_owner: OwnerCheck | None = None, skip_shards: bool = False) -> Manifest:
+def verify(
+    folder: Path,
+    step: int,
+    check_owner: OwnerCheck | None = None,
+    *,
+    skip_shards: bool = False,
+    skip_mirrored: bool = False,
+) -> Manifest:
     """Check every byte of a step's checkpoint, and return its manifest. Raise Damaged if it cannot be restored.
 
     `skip_shards` leaves the files of a checkpoint in format 2 to the caller, whose ranks share that work.
+    `skip_mirrored` does that only if they are in the mirror instead of the folder, which otherwise raises OnlyInMirror.
     """
-    saved = manifest.read(path_of(folder, step))
-    if not (skip_shards and saved.format == manifest.SHARDED_FORMAT):
-        manifest.verify_files(path_of(folder, step), saved, saved.files)
+    path = path_of(folder, step)
+    saved = manifest.read(path)
+    if (skip_shards or skip_mirrored) and in_mirror.applies(path):
+        manifest.noted(path, saved)
+    elif not (skip_shards and saved.format == manifest.SHARDED_FORMAT):
+        manifest.verify_files(path, saved, saved.files)
     if saved.step != step:
         raise Damaged(f"it holds step {saved.step}")
     if check_owner:

@@ -1,6 +1,7 @@
 """Write a checkpoint. The loop waits only for a copy into reused buffers, and a thread does the rest."""
 
 import dataclasses
+import secrets
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import safetensors
 import torch
 
-from harness.checkpoint import frozen, frozen_files, shards, state_file, store
+from harness.checkpoint import frozen, frozen_files, in_mirror, shards, state_file, store
 from harness.checkpoint.host_copy import HostCopy
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.sharded import writing
@@ -34,13 +35,21 @@ class Written(NamedTuple):
 class Writer:
     """A Writer writes one checkpoint at a time, in a thread of its own."""
 
-    def __init__(self, folder: Path, state: State, previous: Manifest | None, ranks: Ranks | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        state: State,
+        previous: Manifest | None,
+        ranks: Ranks | None = None,
+        outbox: writing.Outbox | None = None,
+    ) -> None:
         """Prepare to write into `folder`. Sharded state needs `ranks`, with a group that nothing else uses."""
         self._folder = folder
         self._state = state
         self._previous = previous
         self._ranks = ranks or Ranks()
         self._sharded = ranks is not None
+        self._outbox = outbox
         self._copies: dict[str, HostCopy] = {}
         self._places: dict[str, writing.Place] = {}  # of the copies that are shards
         self._thread = ThreadPoolExecutor(1, "checkpoint")
@@ -118,21 +127,38 @@ class Writer:
             store.commit(staged, whole)
             return whole
 
-        def commit_shards(reports: list[writing.Report]) -> Manifest:
-            whole = writing.entered(content, names, reports)
-            writing.require_files(staged, whole)
-            return commit(whole)
-
-        ranks = self._ranks
         try:
-            staged = ranks.on_rank0(lambda: store.stage(self._folder, content.step))
-            if not self._sharded:
-                return commit(self._with_file(staged, content))
-            return ranks.on_each(lambda: writing.write(staged, ranks.rank, self._copies, self._places), commit_shards)
+            staged = self._ranks.on_rank0(lambda: store.stage(self._folder, content.step))
+            if self._sharded:
+                return self._write_shards(staged, content, names, commit)
+            return commit(self._with_file(staged, content))
         except FAILURES as problem:
             if self._ranks.leads and not isinstance(problem, Displaced):
                 store.clear_leftovers(self._folder)
             raise
+
+    def _write_shards(
+        self, staged: Path, content: Manifest, names: list[str], commit: Callable[[Manifest], Manifest]
+    ) -> Manifest:
+        """Have each rank make its own files durable, in `staged` or else in the mirror, and then rank 0 commit."""
+        ranks, outbox = self._ranks, self._outbox
+        note = ranks.on_rank0(lambda: _announce(staged, outbox.url)) if outbox else None
+
+        def write_own() -> writing.Report:
+            folder = outbox.emptied_for(content.step) if outbox else staged
+            report = writing.write(folder, ranks.rank, self._copies, self._places)
+            return report._replace(parts=outbox.send(folder, report.files, note.save)) if outbox and note else report
+
+        def commit_all(reports: list[writing.Report]) -> Manifest:
+            whole = writing.entered(content, names, reports)
+            if note:
+                sent = {name: parts for report in reports for name, parts in (report.parts or {}).items()}
+                in_mirror.write(staged, dataclasses.replace(note, files=sent))
+            else:
+                writing.require_files(staged, whole)
+            return commit(whole)
+
+        return ranks.on_each(write_own, commit_all)
 
     def _with_file(self, staged: Path, content: Manifest) -> Manifest:
         """Write the tensors that are not frozen into one file, and return the manifest with all tensors entered."""
@@ -182,6 +208,13 @@ class Writer:
             unbounded = self._state.unbounded()
             paths = [name for name in paths if name not in unbounded or self._copies[name].tensor.isnan().any()]
         return paths
+
+
+def _announce(staged: Path, url: str) -> in_mirror.Note:
+    """Note a new id for the parts that the ranks are about to send, so that the mirror's writer spares them."""
+    note = in_mirror.Note(url, secrets.token_hex(8))
+    in_mirror.write(staged, note)
+    return note
 
 
 def _unless_diverged(of_ranks: list[list[str]], allowed: Collection[str], step: int) -> list[str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from harness.checkpoint import frozen, store
+from harness.checkpoint import frozen, in_mirror, store
 from harness.checkpoint.manifest import Damaged, Manifest
 from harness.evidence import curves
 from harness.evidence.curves import Curves, Series
@@ -43,7 +43,7 @@ class Findings:
     steps: int = 0
     seams: list[SeamFinding] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # damage to files that a resume makes anew
+    notes: list[str] = field(default_factory=list)  # damage to files that a resume makes anew, and what is unchecked
 
 
 def check(folder: RunFolder) -> Findings:
@@ -51,7 +51,13 @@ def check(folder: RunFolder) -> Findings:
     findings = Findings()
     attempts = folder.history()
     intact = _intact_checkpoints(folder, findings.problems)
-    findings.checkpoints = [checkpoint.step for checkpoint in intact]
+    notes = {saved.step: in_mirror.read(store.path_of(folder.checkpoints, saved.step)) for saved in intact}
+    findings.checkpoints = [step for step, note in notes.items() if not note]
+    if unchecked := {step: note.url for step, note in notes.items() if note}:
+        findings.notes.append(
+            f"The tensors of step {console.some(map(str, unchecked))} are only in the mirror, and were not checked. "
+            f"To check them: {console.command('check', unchecked[max(unchecked)])}"
+        )
     newest = intact[-1] if intact else None
     if not (newest and newest.notes.recipe):
         folder.settings()  # refuses a config that cannot be read
@@ -67,7 +73,7 @@ def check(folder: RunFolder) -> Findings:
     first = newest.origin["step"] if newest else 0
     if attempts:
         first = attempts[0].start_step
-    findings.problems += _faults_in_steps(curve, first, max(findings.checkpoints, default=first))
+    findings.problems += _faults_in_steps(curve, first, newest.step if newest else first)
     if not folder.in_use():  # a resume rolls the curve back while this reads it
         findings.problems += _edits_to_curve(folder, attempts, intact)
         findings.problems += _losses_unlike_checkpoints(folder, curve, intact)
@@ -88,7 +94,7 @@ def _intact_checkpoints(folder: RunFolder, problems: list[str]) -> list[Manifest
     for step in store.steps(folder.checkpoints):
         path = store.path_of(folder.checkpoints, step)
         try:
-            intact.append(store.verify(folder.checkpoints, step, check_owner))
+            intact.append(store.verify(folder.checkpoints, step, check_owner, skip_mirrored=True))
         except Damaged as problem:
             if path.exists():  # a live run may have pruned it
                 problems.append(f"Checkpoint {path.name} is damaged: {problem}.")

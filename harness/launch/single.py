@@ -132,7 +132,7 @@ def _with_remembered(config: Config, folder: RunFolder, typed: Collection[str]) 
 
 
 @contextlib.contextmanager
-def claimed(folder: RunFolder, config: Config, heartbeat: Heartbeat) -> Iterator[bool]:
+def claimed(folder: RunFolder, config: Config, heartbeat: Heartbeat, leave_shards: bool = False) -> Iterator[bool]:
     """Open the run for writing, with a fork's parent ready, and yield whether there is anything left to train."""
     existed = folder.is_run()
 
@@ -148,6 +148,7 @@ def claimed(folder: RunFolder, config: Config, heartbeat: Heartbeat) -> Iterator
         checkpoint=config.checkpoint,
         heartbeat=heartbeat,
         check=refuse_newcomer,
+        leave_shards=leave_shards,
     )
     with opened, parent_at_step(config, folder):
         finished = _has_nothing_to_train(folder, config)
@@ -163,7 +164,7 @@ def _has_nothing_to_train(folder: RunFolder, config: Config) -> bool:
         return False
     last_step = folder.history()[-1].end_step or 0
     try:
-        checkpoint = store.verify(folder.checkpoints, last_step, folder.check_owner())
+        checkpoint = store.verify(folder.checkpoints, last_step, folder.check_owner(), skip_mirrored=True)
         return not frozen.faults(folder.checkpoints, checkpoint)
     except manifest.Damaged:
         return False

@@ -21,7 +21,7 @@ from harness.launch.supervision.trainer_attempts import InProcessAttempts, warn_
 from harness.record import code_record
 from harness.record.ending import FINISHED, Ending, ending_of
 from harness.record.folder import RunFolder, runs_under
-from harness.run import provenance
+from harness.run import hosts, provenance
 from harness.runtime import console, signals
 from harness.runtime import ranks as ranks_module
 from harness.runtime.errors import HarnessError, InputError
@@ -56,16 +56,25 @@ def train(config: Config, typed: Collection[str], interpolated: Collection[str])
             console.warn("torchrun may restart the ranks, and each time they would start anew. Add resume=auto.")
         warn_of_unused_remedies(config)
 
-        def claim() -> tuple[Config, RunFolder, bool]:
+        def choose() -> tuple[Config, RunFolder]:
             settled = single.with_forked_settings(_as_launched(config), typed, in_child=False)
-            settled, folder = single.choose_run(settled, typed, interpolated)
-            unfinished = stack.enter_context(single.claimed(folder, settled, heartbeat))
-            return settled, folder, unfinished
+            return single.choose_run(settled, typed, interpolated)
+
+        def claim() -> bool:
+            is_apart = bool(ranks.shard_mirror)
+            unfinished = stack.enter_context(single.claimed(folder, settled, heartbeat, leave_shards=is_apart))
+            if is_apart and folder.fork_source.exists():
+                raise InputError(
+                    f"fork_step puts the parent's state into {folder}, which not every rank can see. "
+                    "Give fork the URL of a checkpoint that the parent's mirror has kept."
+                )
+            return unfinished
 
         try:
-            settled, folder, unfinished = ranks.on_rank0(claim)
-            if not all(ranks.gather(folder.is_run())):
-                raise InputError(f"Not every rank can see {folder}. Put run.root on a shared file system.")
+            settled, folder = ranks.on_rank0(choose)
+            ranks = hosts.survey(folder, ranks, settled.run.mirror)
+            unfinished = ranks.on_rank0(claim)
+            visible = hosts.settle(folder, ranks)
         except HarnessError as problem:
             if ranks.leads:
                 raise
@@ -75,7 +84,7 @@ def train(config: Config, typed: Collection[str], interpolated: Collection[str])
             if config.recovery.enabled:
                 watch = (heartbeat, config.recovery.hang_seconds, stack.close)
                 threading.Thread(target=_exit_on_hang, args=watch, daemon=True).start()
-            ending = Supervisor(InProcessAttempts(settled, folder, heartbeat, ranks)).run()
+            ending = Supervisor(InProcessAttempts(settled, visible, heartbeat, ranks)).run()
             heartbeat.patience = FOREVER  # the last upload may take any time
     if ending.state in ("finished", "stopped"):
         signals.handle_all(lambda *_: None)  # the agent ends the others as soon as one rank has left

@@ -167,15 +167,17 @@ class RunFolder:
 
         return require_own
 
-    def newest_good(self, up_to: int | None = None) -> NewestGood[Manifest]:
+    def newest_good(self, up_to: int | None = None, skip_mirrored: bool = False) -> NewestGood[Manifest]:
         """Find the newest checkpoint, at or before `up_to`, that is this run's and whose every byte verifies.
 
-        Nothing is printed or moved. The result has methods for that.
+        Nothing is printed or moved. The result has methods for that. `skip_mirrored` is as for `store.verify`.
         """
         require_own = self.check_owner()
-        return checkpoints.newest_good(
-            self.checkpoints, lambda step: store.verify(self.checkpoints, step, require_own), up_to
-        )
+
+        def read(step: int) -> Manifest:
+            return store.verify(self.checkpoints, step, require_own, skip_mirrored=skip_mirrored)
+
+        return checkpoints.newest_good(self.checkpoints, read, up_to)
 
     def newest_manifest(self) -> Manifest | None:
         """Return the newest manifest that is intact and this run's, without reading any tensors."""

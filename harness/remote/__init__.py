@@ -10,4 +10,5 @@ The clients of both do not survive a fork, so only the worker process (`worker.p
 | `lineage`, `logs` | Which of two copies is ahead, and which version of a log is the good one |
 | `fetch`, `catch_up` | From the mirror to a folder |
 | `takeover`, `mirror_upload`, `log_upload` | The claim, and from the folder to the mirror |
+| `shard_transfer` | A rank's own shards, in both directions, where the ranks share no file system |
 """

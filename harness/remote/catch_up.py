@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness.checkpoint import manifest, store
+from harness.checkpoint import in_mirror, manifest, store
 from harness.checkpoint.manifest import Damaged, Manifest
 from harness.record.folder import RunFolder
 from harness.remote import fetch, lineage, logs
@@ -20,12 +20,16 @@ from harness.runtime import console, files
 from harness.runtime.errors import InputError
 
 
-def catch_up(mirror: Mirror, folder: RunFolder) -> None:
-    """Give the folder the newest good checkpoint of either copy, and the best version of each log."""
+def catch_up(mirror: Mirror, folder: RunFolder, leave_shards: bool = False) -> None:
+    """Give the folder the newest good checkpoint of either copy, and the best version of each log.
+
+    With `leave_shards`, the ranks will fetch and verify a sharded checkpoint's files. In case they find damage, the
+    folder also gets the manifests of the earlier ones.
+    """
     incoming = RunFolder(folder.incoming, url=mirror.url)
     shutil.rmtree(incoming.path, ignore_errors=True)
     try:
-        fetch.from_one_record(mirror, lambda: _CatchUp(mirror, folder, incoming).run())
+        fetch.from_one_record(mirror, lambda: _CatchUp(mirror, folder, incoming, leave_shards).run())
     finally:
         if folder.is_run() or folder.is_vacant():  # or else it marks a folder that is half fetched as ours
             shutil.rmtree(incoming.path, ignore_errors=True)
@@ -34,11 +38,11 @@ def catch_up(mirror: Mirror, folder: RunFolder) -> None:
 class _CatchUp:
     """A `_CatchUp` is one try at catching up, from one record."""
 
-    def __init__(self, mirror: Mirror, folder: RunFolder, incoming: RunFolder) -> None:
+    def __init__(self, mirror: Mirror, folder: RunFolder, incoming: RunFolder, leave_shards: bool) -> None:
         self._mirror = mirror
         self._folder = folder
         self._incoming = incoming
-        self._download = fetch.Download(mirror, incoming, local=folder)
+        self._download = fetch.Download(mirror, incoming, folder, leave_shards)
         self._is_sound: dict[str, bool] = {}  # of each log that has been fetched
 
     def run(self) -> None:
@@ -56,12 +60,13 @@ class _CatchUp:
             if path == folder.metrics.name or not self._mirror.equals(folder.path / path, parts):
                 self._fetch_log(path)
 
-        local = folder.newest_good().checkpoint
+        local = folder.newest_good(skip_mirrored=True).checkpoint
         if local:  # if the mirror has the very same checkpoint, no log is needed to relate the two copies
             self._download.manifest(local.step)
         mirrored = self._newest_in_mirror(local)
         newest = self._newer(local, mirrored)
         fetched = [newest, *self._best_before(newest)] if newest is mirrored else []
+        noted = list(self._noted_before(newest, {checkpoint.step for checkpoint in fetched})) if fetched else []
         standing = self._standing(newest, local, mirrored, is_same_run)
         mended = {path: self._mended(path, standing) for path in self._is_sound}
 
@@ -71,8 +76,9 @@ class _CatchUp:
                 self._move_in_log(path, quietly=standing.later == "mirror")
         if fetched:
             self._set_aside_rivals_of(newest)
-        for checkpoint in fetched:
+        for checkpoint in [*fetched, *noted]:
             move_in_checkpoint(checkpoint, incoming, folder)
+        self._renew_notes()
 
     def _fetch_log(self, path: str) -> None:
         if path in self._mirror.record.files and path not in self._is_sound:
@@ -119,6 +125,20 @@ class _CatchUp:
             return
         if not verified(self._folder, step) and (best := self._download.checkpoint(step)):
             yield best
+
+    def _noted_before(self, newest: Manifest, fetched: set[int]) -> Iterator[Manifest]:
+        """Yield the earlier sharded checkpoints that the folder lacks, if their files are to stay in the mirror."""
+        for step in sorted(set(self._mirror.record.steps()) - set(store.steps(self._folder.checkpoints)) - fetched):
+            earlier = self._download.note(step) if step < newest.step else None
+            if earlier and lineage.leads_to(earlier, self._incoming, newest, self._incoming):
+                yield earlier
+
+    def _renew_notes(self) -> None:
+        """Make the folder's notes agree with the record, since the mirror may have moved, or have been mended."""
+        for step, summary in self._mirror.record.checkpoints.items():
+            path = store.path_of(self._folder.checkpoints, int(step))
+            if in_mirror.applies(path) and summary["seal"] == lineage.seal_of(self._folder, int(step)):
+                in_mirror.write(path, fetch.note_of(self._mirror, int(step)))
 
     def _standing(
         self, newest: Manifest, local: Manifest | None, mirrored: Manifest | None, is_same_run: bool
@@ -193,9 +213,9 @@ class _CatchUp:
 
 
 def verified(folder: RunFolder, step: int) -> Manifest | None:
-    """Return the manifest of a checkpoint that is whole and is this run's, and otherwise None."""
+    """Return the manifest of a checkpoint that is this run's and whole, or has its files in the mirror, or else None."""
     try:
-        return store.verify(folder.checkpoints, step, folder.check_owner())
+        return store.verify(folder.checkpoints, step, folder.check_owner(), skip_mirrored=True)
     except Damaged:
         return None
 

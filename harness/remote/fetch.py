@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
-from harness.checkpoint import manifest, store
-from harness.checkpoint.manifest import Damaged, Manifest
+from harness.checkpoint import in_mirror, manifest, store
+from harness.checkpoint.manifest import SHARDED_FORMAT, Damaged, Manifest
 from harness.record.folder import RunFolder
 from harness.remote.mirror import Mirror
 from harness.remote.mirrored import Wanted
@@ -32,7 +32,11 @@ def from_one_record(mirror: Mirror, work: Callable[[], T]) -> T:
 class Download:
     """A `Download` fills the folder `target` from a mirror. Parts that the run in `local` has are taken from there."""
 
-    def __init__(self, mirror: Mirror, target: RunFolder, local: RunFolder | None = None) -> None:
+    def __init__(
+        self, mirror: Mirror, target: RunFolder, local: RunFolder | None = None, leave_shards: bool = False
+    ) -> None:
+        """With `leave_shards`, a sharded checkpoint gets a note of where its files are, instead of those files."""
+        self._leave_shards = leave_shards
         self._mirror = mirror
         self._target = target
         self._local = local
@@ -70,14 +74,29 @@ class Download:
         except Damaged:
             return None
 
+    def note(self, step: int) -> Manifest | None:
+        """Fetch a manifest with a note instead of its shards, if these are to be left. Otherwise return None."""
+        saved = self.manifest(step) if self._leave_shards else None
+        if not saved or saved.format != SHARDED_FORMAT:
+            return None
+        in_mirror.write(store.path_of(self._target.checkpoints, step), note_of(self._mirror, step))
+        return saved
+
     def checkpoint(self, step: int) -> Manifest | None:
         """Fetch a checkpoint, and return its manifest if it verifies. One that does not is removed again."""
-        self.files(self._mirror.record.files_of(step))
+        if not self.note(step):
+            self.files(self._mirror.record.files_of(step))
         try:
-            return store.verify(self._target.checkpoints, step)
+            return store.verify(self._target.checkpoints, step, skip_mirrored=True)
         except Damaged:
             shutil.rmtree(store.path_of(self._target.checkpoints, step), ignore_errors=True)
             return None
+
+
+def note_of(mirror: Mirror, step: int) -> in_mirror.Note:
+    """Return the note that says where the files of one of the record's sharded checkpoints are."""
+    listed = {path.rpartition("/")[2]: parts for path, parts in mirror.record.files_of(step).items()}
+    return in_mirror.Note(mirror.url, files={name: parts for name, parts in listed.items() if name != manifest.NAME})
 
 
 def no_good_checkpoint(mirror: Mirror) -> RunError:

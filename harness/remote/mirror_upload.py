@@ -6,9 +6,10 @@ import os
 import shutil
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from harness.checkpoint import manifest, policy, store
+from harness.checkpoint import in_mirror, manifest, policy, store
 from harness.checkpoint.manifest import Manifest
 from harness.config.schema import CheckpointConfig
 from harness.metrics.best import BestTracker
@@ -232,19 +233,19 @@ class MirrorUpload:
             try:
                 checkpoint = manifest.read(path)
                 self._repair_frozen(checkpoint)
-                paths = [path / name for name in (manifest.NAME, *checkpoint.files)]
+                sent = self._sent_by_ranks(path, checkpoint) if in_mirror.applies(path) else {}
+                paths = [path / name for name in (manifest.NAME, *(() if sent else checkpoint.files))]
                 for name, frozen_record in checkpoint.frozen.items():
                     paths += [checkpoints / name / stripe for stripe in frozen_record["files"]]
                 # They are opened first, since the run may prune them while they are on their way.
                 opened = {file: stack.enter_context(open(file, "rb")) for file in paths}
-                store.verify(checkpoints, step, self._folder.check_owner())
+                store.verify(checkpoints, step, self._folder.check_owner(), skip_mirrored=True)
             except (manifest.Damaged, FileNotFoundError) as problem:
                 if path.exists():
                     self._warn_once(f"{path} is damaged, so it is not mirrored: {problem}.")
                     self._unsendable.add(identity)
                     self._checked_locally.discard(step)
                 return {}
-            sent = {}
             for file_path, file in opened.items():
                 name = file_path.relative_to(self._folder.path).as_posix()
                 parts = self._mirror.record.files.get(name)
@@ -253,6 +254,13 @@ class MirrorUpload:
                 sent[name] = parts
         self._checked_locally.add(step)
         return sent
+
+    def _sent_by_ranks(self, path: Path, checkpoint: Manifest) -> Files:
+        """Return the files that the ranks have put into the mirror themselves. Raise Damaged if a part is gone."""
+        noted = manifest.noted(path, checkpoint).files
+        if not self._mirror.adopt(records.parts_of(noted)):
+            raise manifest.Damaged(f"its shards are damaged or missing in {self._mirror.url}")
+        return {f"checkpoints/{path.name}/{name}": parts for name, parts in noted.items()}
 
     def _repair_frozen(self, checkpoint: Manifest) -> None:
         if checkpoint.frozen:
@@ -286,7 +294,7 @@ class MirrorUpload:
         path = store.path_of(self._folder.checkpoints, step)
         if not path.exists():  # the run has pruned it
             return False
-        checkpoint = fetch.Download(self._mirror, self._scratch, local=self._folder).checkpoint(step)
+        checkpoint = fetch.Download(self._mirror, self._scratch, self._folder, self._takeover.leave_shards).checkpoint(step)
         if not (checkpoint and path.exists()):
             return False
         catch_up.move_in_checkpoint(checkpoint, self._scratch, self._folder)

@@ -6,6 +6,7 @@ it. No clock is involved.
 
 import dataclasses
 import time
+from collections.abc import Callable
 from typing import Any, BinaryIO
 
 import xxhash
@@ -19,8 +20,10 @@ from harness.runtime.errors import InputError, Superseded, Unreachable
 class MirrorWriter(Mirror):
     """A `MirrorWriter` claims a mirror, sends parts, and commits records. `writer` is the id of its command."""
 
-    def __init__(self, url: str, writer: str) -> None:
+    def __init__(self, url: str, writer: str, awaited: Callable[[list[str]], set[str]] = lambda parts: set()) -> None:
+        """`awaited` picks, from parts that no record lists, those that ranks have sent and that are still needed."""
         super().__init__(url)
+        self._awaited = awaited
         self._writer = writer
         self._sent: dict[str, str] = {}  # the names of the parts that no record lists yet, by checksum
 
@@ -127,6 +130,13 @@ class MirrorWriter(Mirror):
             return self.upload(file, size, part_bytes)
         return list(filter(None, parts))
 
+    def adopt(self, parts: list[str]) -> bool:
+        """Take parts that the ranks have hashed and sent as if they were ours. Return False if one is known to be bad."""
+        self._list_parts()
+        for name in parts:
+            self._verdicts.setdefault(name, name in self._stored)
+        return bool(self.verdict(parts))
+
     def commit(self, listed: Files, **fields: Any) -> bool:
         """Make these the mirror's files, with the record's other `fields`, and delete the parts that are left over.
 
@@ -156,6 +166,7 @@ class MirrorWriter(Mirror):
         record = self.record
         used = {*records.parts_of(record.files), *records.parts_of(record.set_aside)}
         unused = [name for name in self._stored if name not in used and records.number_of(name) <= record.number]
+        unused = sorted(set(unused) - self._awaited(unused))
         # A claim stays for good: it is the number that the writer before would take next.
         numbers = [number for number in self._record_numbers() if record.claim < number < record.number]
         keys = [f"records/{name}" for number in numbers for name in records.names_for(number)]

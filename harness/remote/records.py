@@ -14,8 +14,10 @@ from harness.runtime import files
 from harness.runtime.errors import RunError
 
 FORMAT = 1
+FORMAT_WITH_SHARDS = 2  # of a record that lists parts which the ranks have sent themselves
 RECORD_NAME = re.compile(r"(\d{10})\.(json|backup)")
-PART_NAME = re.compile(r"\d{10}-[0-9a-f]{32}")  # the number of the record that it was sent for, and its checksum
+# The number of the record that it was sent for, and its checksum. A rank's part has 0, and ends with its save's id.
+PART_NAME = re.compile(r"\d{10}-[0-9a-f]{32}(-[0-9a-f]{16})?")
 
 _KEYS_BEFORE_CHECKSUMS = {"format", "number", "writer", "claim", "time", "files", "checkpoints"}
 
@@ -68,7 +70,17 @@ def number_of(name: str) -> int:
 
 
 def checksum_of(part: str) -> str:
-    return part[11:]
+    return part[11:43]
+
+
+def shard_part(checksum: str, save: str) -> str:
+    """Return the name of a part that a rank sends itself."""
+    return f"{0:010}-{checksum}-{save}"
+
+
+def save_of(part: str) -> str:
+    """Return the id of the save in which a rank has sent a part. It is empty for any other part."""
+    return part[44:]
 
 
 def names_for(number: int) -> tuple[str, str]:
@@ -77,7 +89,8 @@ def names_for(number: int) -> tuple[str, str]:
 
 
 def encode(record: Record) -> bytes:
-    fields = {"format": FORMAT, **vars(record)}
+    has_shards = any(map(save_of, [*parts_of(record.files), *parts_of(record.set_aside)]))
+    fields = {"format": FORMAT_WITH_SHARDS if has_shards else FORMAT, **vars(record)}
     return json.dumps({**fields, "checksum": _checksum(fields)}).encode()
 
 
@@ -86,7 +99,7 @@ def decode(content: bytes, number: int) -> Record | None:
     fields = files.parse_record(content) or {}
     if fields.keys() != _KEYS_BEFORE_CHECKSUMS and fields.pop("checksum", None) != _checksum(fields):
         return None
-    if fields.get("format") != FORMAT or fields.get("number") != number:
+    if fields.get("format") not in (FORMAT, FORMAT_WITH_SHARDS) or fields.get("number") != number:
         return None
     record = Record(**{known.name: fields[known.name] for known in dataclasses.fields(Record) if known.name in fields})
     return record if _is_valid(record) else None
@@ -96,9 +109,9 @@ def is_of_later_format(content: bytes) -> bool:
     """Return whether a file that cannot be decoded was written by a later release, rather than damaged."""
     fields = files.parse_record(content) or {}
     stated = fields.pop("checksum", None)
-    if type(fields.get("format")) is not int or fields["format"] <= FORMAT:
+    if type(fields.get("format")) is not int or fields["format"] <= FORMAT_WITH_SHARDS:
         return False
-    return stated != _checksum({**fields, "format": FORMAT})
+    return all(stated != _checksum({**fields, "format": known}) for known in (FORMAT, FORMAT_WITH_SHARDS))
 
 
 def _checksum(fields: dict[str, Any]) -> str:

@@ -32,8 +32,14 @@ class Takeover:
     """A `Takeover` prepares the folder and later claims the mirror. It calls `report` whenever its stage changes."""
 
     def __init__(
-        self, mirror: MirrorWriter, folder: RunFolder, stage: Stage, report: Callable[[Stage], object]
+        self,
+        mirror: MirrorWriter,
+        folder: RunFolder,
+        stage: Stage,
+        report: Callable[[Stage], object],
+        leave_shards: bool = False,
     ) -> None:
+        self.leave_shards = leave_shards  # of a sharded checkpoint, since the ranks fetch their own
         self.is_claimed = False
         self.scratch = RunFolder(folder.path / ".sending", url=mirror.url)  # for what is fetched during training
         self._mirror = mirror
@@ -49,7 +55,7 @@ class Takeover:
         """
         try:
             if self._read_run():
-                catch_up.catch_up(self._mirror, self._folder)
+                catch_up.catch_up(self._mirror, self._folder, self.leave_shards)
             self._mirror.require_create_if_absent()
         except Unreachable as problem:
             if not (self._was_sent_here() and self._folder.is_run()):
@@ -76,7 +82,7 @@ class Takeover:
         try:
             return mirror.holds_run()
         except DamagedMirror:
-            if had_run and self._folder.newest_good().checkpoint:  # this folder can mend it
+            if had_run and self._folder.newest_good(skip_mirrored=True).checkpoint:  # this folder can mend it
                 return False
             raise
 

@@ -35,12 +35,17 @@ HURRIED_SECONDS = 20.0  # for which it does after a stop signal, the mirror's ti
 
 @contextlib.contextmanager
 def running(
-    folder: RunFolder, url: str | None, log: LogConfig, rules: CheckpointConfig, heartbeat: Heartbeat
+    folder: RunFolder,
+    url: str | None,
+    log: LogConfig,
+    rules: CheckpointConfig,
+    heartbeat: Heartbeat,
+    leave_shards: bool = False,
 ) -> Iterator[None]:
     """Copy the run to the mirror at `url` and to the trackers in `log`, for as long as the block lasts.
 
     On entering, the folder is mended and brought up to date from the mirror. The mirror is claimed only once an attempt
-    records its start. On leaving, what is left is sent.
+    records its start. On leaving, what is left is sent. `leave_shards` is for ranks that fetch their own.
     """
     places = {kind: place for kind, place in {"mlflow": log.mlflow, "wandb": log.wandb}.items() if place}
     for kind in places:
@@ -54,7 +59,8 @@ def running(
     with contextlib.ExitStack() as stack:
         if url:
             _require("A mirror", "obstore", "mirror")
-            mirror = _Uploader("mirror", url=url, path=path, writer=secrets.token_hex(8), rules=vars(rules))
+            writer = secrets.token_hex(8)
+            mirror = _Uploader("mirror", url=url, path=path, writer=writer, rules=vars(rules), leave_shards=leave_shards)
             stack.callback(mirror.end)
             mirror.wait_until_prepared()
             mirror.watch(heartbeat)
@@ -80,7 +86,7 @@ def running(
 
 def before_restart(folder: RunFolder, url: str | None) -> None:
     """Take the newest checkpoint from the mirror if the folder's is damaged. Call this between two attempts."""
-    if not url or not folder.newest_good().damaged:
+    if not url or not folder.newest_good(skip_mirrored=True).damaged:
         return
     try:
         ask("mend", url=url, path=str(folder.path.absolute()))

@@ -4,6 +4,7 @@ Each job imports what it needs itself, so that the program starts quickly.
 """
 
 import contextlib
+import functools
 import json
 import os
 import signal
@@ -83,15 +84,20 @@ def mend(url: str, path: str) -> int:
     return 0
 
 
-def mirror(url: str, path: str, writer: str, rules: dict[str, Any], stage: dict[str, Any] | None = None) -> int:
+def mirror(
+    url: str, path: str, writer: str, rules: dict[str, Any], leave_shards: bool, stage: dict[str, Any] | None = None
+) -> int:
     """Keep a mirror up to date. `stage` is the last answer of an earlier worker of this command, if there was one."""
+    from harness.remote import shard_transfer
     from harness.remote.mirror_upload import MirrorUpload
     from harness.remote.mirror_writer import MirrorWriter
     from harness.remote.takeover import Stage, Takeover
 
     folder = RunFolder(Path(path))
-    destination = MirrorWriter(url, writer)
-    takeover = Takeover(destination, folder, Stage(**(stage or {})), lambda reached: _answer(result=vars(reached)))
+    destination = MirrorWriter(url, writer, functools.partial(shard_transfer.awaited, folder))
+    takeover = Takeover(
+        destination, folder, Stage(**(stage or {})), lambda reached: _answer(result=vars(reached)), leave_shards
+    )
     if stage is None:
         takeover.prepare()
     upload = MirrorUpload(
@@ -104,6 +110,14 @@ def mirror(url: str, path: str, writer: str, rules: dict[str, Any], stage: dict[
     )
     threading.Thread(target=_give_up_on_silence, args=(destination.is_current, upload, url), daemon=True).start()
     return _follow(upload, folder, "the mirror")
+
+
+def shards(task: str, **arguments: Any) -> int:
+    """Do one of `shard_transfer.TASKS` for a rank, and answer with its result."""
+    from harness.remote import shard_transfer
+
+    _answer(result=shard_transfer.TASKS[task](**arguments))
+    return 0
 
 
 def tracker(kind: str, place: str, path: str, is_mirrored: bool) -> int:
@@ -207,7 +221,7 @@ def main(job: str, arguments: str) -> int:
     pipe = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # on Windows, a read of standard input can block the loading of a DLL
     threading.Thread(target=_obey, args=(pipe,), daemon=True).start()
-    jobs: dict[str, Callable[..., int]] = {"fetch": fetch, "mend": mend, "mirror": mirror, "tracker": tracker}
+    jobs: dict[str, Callable[..., int]] = {each.__name__: each for each in (fetch, mend, mirror, shards, tracker)}
     try:
         return jobs[job](**json.loads(arguments))
     except HarnessError as problem:

@@ -32,11 +32,12 @@ from harness.metrics import keys
 from harness.metrics.best import BestTracker
 from harness.record import recipe
 from harness.record.ending import Ending, ending_of
-from harness.run import overlap, resuming, takeover
+from harness.run import hosts, overlap, takeover
 from harness.run.attempt import Attempt
 from harness.run.nan_probe import NanProbe
 from harness.run.options import RunOptions
 from harness.run.overlap import Outcome, Overlap
+from harness.run.resuming import Resuming
 from harness.run.saving import Saving
 from harness.run.stop import Stop, obey
 from harness.runtime import console, signals
@@ -75,13 +76,15 @@ class RunCore:
         options = self.options
         with contextlib.ExitStack() as cleanup:
             cleanup.enter_context(devices.numerics(options.numerics.deterministic, options.numerics.threads))
+            self._resuming = Resuming(options.folder, options.ranks)
+            cleanup.callback(lambda: self._resuming.close(self.finished))
             with options.heartbeat.extend_deadline():
-                resumed = resuming.newest_checkpoint(options.folder, options.ranks)
+                resumed = self._resuming.newest_checkpoint()
             if resumed:
                 recipe.check(options.folder, options.settings, checkpoint=resumed)
             self._cleanup = cleanup.pop_all()
         self.resumed = resumed
-        self.state = State(options.folder.checkpoints, resumed, options.ranks)
+        self.state = State(options.folder.checkpoints, resumed, options.ranks, self._resuming.obtain)
         if resumed:
             self.notes = dataclasses.replace(resumed.notes, scores={})
         else:
@@ -130,6 +133,8 @@ class RunCore:
         differing = [path for paths in options.ranks.gather(self.state.verify()) for path in paths]
         if differing:
             self.faults.append(f"the restored state differs at {console.some(dict.fromkeys(differing), 3)}")
+        if options.ranks.shard_mirror and self.state.is_sharded():
+            hosts.require_one_mirror(options.ranks)
         self.device = options.numerics.device or self.state.device()
         used = {self.device, *(parameter.device for _, parameter in self.state.named_parameters())}
         self.device_seeders = devices.seeders(used)
@@ -350,6 +355,8 @@ class RunCore:
         if not (with_overlap and steps) or (stop.signal == signal.SIGINT and signals.in_notebook()):
             console.say(stop.message(self.step, self.options.host.how_to_continue))
             return stop
+        if self.options.host.is_users:  # its objects go back to this checkpoint afterwards
+            self._resuming.share(self.step)
         # The end goes on record first, so that whatever happens to the extra steps costs only the proof.
         if self._attempt:
             self._attempt.record_end(ending_of(stop.exception()), self.step, self.best.best)

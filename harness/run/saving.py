@@ -14,6 +14,7 @@ from harness.checkpoint.state import State
 from harness.data.batches import Cursor
 from harness.data.order import Position
 from harness.metrics.best import BestTracker
+from harness.run import hosts
 from harness.run.attempt import Attempt
 from harness.run.options import RunOptions
 from harness.runtime import files
@@ -59,6 +60,7 @@ class Saving:
             state,
             self._ranks.new_host_group() if self._sharded else None,
             crashes=attempt.crashes if attempt else None,
+            outbox=hosts.outbox(options.folder, self._ranks) if self._sharded else None,
         )
         self._failure: RunError | None = None
         self._postponed_at: float | None = None

@@ -31,6 +31,8 @@ class Ranks:
     local_size: int = 1
     host_group: Any = None  # gloo, so that agreeing on something never waits for the device
     timeout: datetime.timedelta | None = None  # of a collective; None means that of the script's own process group
+    shard_mirror: str | None = None  # the URL through which shards travel, if the ranks share no file system
+    is_guest: bool = False  # whether this rank cannot see rank 0's folder
 
     @property
     def leads(self) -> bool:

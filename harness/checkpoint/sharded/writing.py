@@ -2,12 +2,13 @@
 
 import dataclasses
 import json
+import shutil
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from harness.checkpoint import manifest, state_file
+from harness.checkpoint import manifest, state_file, store
 from harness.checkpoint.host_copy import HostCopy
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.sharded import blocks
@@ -29,6 +30,22 @@ class Report(NamedTuple):
     files: dict[str, dict[str, Any]]  # the size and checksum of each
     shards: dict[str, Summary]
     unsharded: dict[str, dict[str, Any]]  # the entries of the tensors that all ranks have, which rank 0 writes
+    parts: dict[str, list[str]] | None = None  # of each file, if the files have gone to the mirror
+
+
+class Outbox(NamedTuple):
+    """An Outbox takes a rank's files to the run's mirror, where the ranks share no file system."""
+
+    folder: Path  # this rank's own. It keeps the files of the latest save, which spares a restart their download
+    url: str
+    send: Callable[[Path, Mapping[str, Any], str], dict[str, list[str]]]  # takes a folder, its files and the save's id
+
+    def emptied_for(self, step: int) -> Path:
+        """Delete the files of earlier saves, and return a new folder for those of this step."""
+        shutil.rmtree(self.folder, ignore_errors=True)
+        path = store.path_of(self.folder, step)
+        path.mkdir(parents=True, exist_ok=True)
+        return path
 
 
 def write(folder: Path, rank: int, copies: Mapping[str, HostCopy], places: Mapping[str, Place]) -> Report:
