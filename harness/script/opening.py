@@ -20,7 +20,7 @@ from harness.record import recipe as recipes
 from harness.record.ending import Ending, ending_of
 from harness.record.folder import RunFolder
 from harness.remote import mirrored
-from harness.run import provenance
+from harness.run import hosts, provenance
 from harness.run.opening import open_for_writing
 from harness.run.options import Host, Monitor, Numerics, RunOptions
 from harness.runtime import console, secrets, signals, urls, user_code
@@ -73,19 +73,21 @@ def plan(
 
 
 @contextlib.contextmanager
-def opened(planned: Plan) -> Iterator[tuple[RunOptions, Directions]]:
+def opened(planned: Plan, needs_shared_disk: bool = True) -> Iterator[tuple[RunOptions, Directions]]:
     """Hold the folder's lock, with this run in it. Yield the options as they are for this process."""
     ranks = _ranks()
     directions = control.directions_for(planned.options.folder, planned.options.settings, ranks.size)
     options = _as_directed(planned.options, directions, ranks)
     mirror = None if directions.is_scratch else planned.mirror
+    ranks = hosts.survey(options.folder, ranks, mirror)
+    if ranks.shard_mirror and needs_shared_disk:
+        raise InputError(f"Not every rank can see {options.folder}. Put it on a shared file system.")
+    options = dataclasses.replace(options, ranks=ranks)
     with contextlib.ExitStack() as stack:
         if not ranks.leads:
             stack.enter_context(console.showing(logging.ERROR))
         ranks.on_rank0(lambda: stack.enter_context(_writing(options, mirror, directions.on_end)))
-        if not all(ranks.gather(options.folder.is_run())):
-            raise InputError(f"Not every rank can see {options.folder}. Put it on a shared file system.")
-        yield options, directions
+        yield dataclasses.replace(options, folder=hosts.settle(options.folder, ranks)), directions
 
 
 def _as_directed(options: RunOptions, directions: Directions, ranks: Ranks) -> RunOptions:
@@ -120,6 +122,7 @@ def _writing(options: RunOptions, mirror: str | None, on_end: Callable[[Ending],
                 recipes.check(copy, options.settings)
 
     rules: dict[str, Any] = {"log": options.log, "checkpoint": options.checkpoint, "heartbeat": options.heartbeat}
+    rules["leave_shards"] = bool(options.ranks.shard_mirror)
     try:
         with (
             open_for_writing(folder, options.settings, mirror=mirror, check=check_recipe, **rules),

@@ -75,7 +75,7 @@ class Run:
         """Lock the folder, find the checkpoint to go on from, and seed the global generators for the set-up."""
         call_site = CallSite()
         with contextlib.ExitStack() as cleanup:
-            options, directions = cleanup.enter_context(opening.opened(self._plan))
+            options, directions = cleanup.enter_context(opening.opened(self._plan, needs_shared_disk=False))
             core = RunCore(options)
             cleanup.callback(lambda: core.ending and directions.on_end(core.ending))
             cleanup.push(self._add_remedy)
