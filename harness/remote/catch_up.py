@@ -213,7 +213,7 @@ class _CatchUp:
 
 
 def verified(folder: RunFolder, step: int) -> Manifest | None:
-    """Return the manifest of a checkpoint that is this run's and whole, or has its files in the mirror, or else None."""
+    """Return the manifest of a checkpoint of this run that is whole or has its files in the mirror, or None."""
     try:
         return store.verify(folder.checkpoints, step, folder.check_owner(), skip_mirrored=True)
     except Damaged:

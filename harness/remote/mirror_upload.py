@@ -294,7 +294,9 @@ class MirrorUpload:
         path = store.path_of(self._folder.checkpoints, step)
         if not path.exists():  # the run has pruned it
             return False
-        checkpoint = fetch.Download(self._mirror, self._scratch, self._folder, self._takeover.leave_shards).checkpoint(step)
+        checkpoint = fetch.Download(self._mirror, self._scratch, self._folder, self._takeover.leave_shards).checkpoint(
+            step
+        )
         if not (checkpoint and path.exists()):
             return False
         catch_up.move_in_checkpoint(checkpoint, self._scratch, self._folder)

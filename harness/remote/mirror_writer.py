@@ -131,7 +131,7 @@ class MirrorWriter(Mirror):
         return list(filter(None, parts))
 
     def adopt(self, parts: list[str]) -> bool:
-        """Take parts that the ranks have hashed and sent as if they were ours. Return False if one is known to be bad."""
+        """Treat parts that the ranks have hashed and sent like our own. Return False if one is gone or damaged."""
         self._list_parts()
         for name in parts:
             self._verdicts.setdefault(name, name in self._stored)

@@ -60,7 +60,9 @@ def running(
         if url:
             _require("A mirror", "obstore", "mirror")
             writer = secrets.token_hex(8)
-            mirror = _Uploader("mirror", url=url, path=path, writer=writer, rules=vars(rules), leave_shards=leave_shards)
+            mirror = _Uploader(
+                "mirror", url=url, path=path, writer=writer, rules=vars(rules), leave_shards=leave_shards
+            )
             stack.callback(mirror.end)
             mirror.wait_until_prepared()
             mirror.watch(heartbeat)

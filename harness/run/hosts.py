@@ -15,7 +15,7 @@ from typing import Any
 
 from harness.checkpoint.sharded.writing import Outbox
 from harness.record.folder import RunFolder
-from harness.remote import uploads
+from harness.remote import lineage, uploads
 from harness.runtime import console
 from harness.runtime.errors import InputError, RunError
 from harness.runtime.ranks import Ranks
@@ -60,7 +60,7 @@ def settle(folder: RunFolder, ranks: Ranks) -> RunFolder:
 
     ranks.on_each(move_in, lambda _: None)
     for other in folder.path.glob(".rank-*"):  # a rank that was on this host may now be on another
-        if not (other / "token").is_file() or (other / "token").read_text() != token:
+        if lineage.read_or_empty(other / "token") != token.encode():
             shutil.rmtree(other, ignore_errors=True)
     copy = RunFolder(own) if ranks.is_guest else folder
     copy_to_guests(copy, ranks, lambda: [folder.config, folder.attempts, *folder.code.glob("*")])
@@ -70,6 +70,14 @@ def settle(folder: RunFolder, ranks: Ranks) -> RunFolder:
 
 def _hidden_folder(folder: RunFolder, rank: int) -> Path:
     return folder.path / f".rank-{rank}"
+
+
+def clear(folder: RunFolder, ranks: Ranks) -> None:
+    """Delete this rank's hidden folder, where all ranks see the run's. Rank 0 also deletes those of former ranks."""
+    own = _hidden_folder(folder, ranks.rank)
+    present = {_hidden_folder(folder, rank) for rank in range(ranks.size)}
+    for path in [own, *(set(folder.path.glob(".rank-*")) - present if ranks.leads else ())]:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def shards_folder(folder: RunFolder, ranks: Ranks) -> Path:

@@ -99,7 +99,7 @@ class Resuming:
         if self._ranks.is_guest:
             shutil.rmtree(self._folder.checkpoints, ignore_errors=True)
         if not self._ranks.shard_mirror:
-            shutil.rmtree(self._shards.parent, ignore_errors=True)
+            hosts.clear(self._folder, self._ranks)
         elif finished:
             shutil.rmtree(self._shards, ignore_errors=True)
 

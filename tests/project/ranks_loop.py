@@ -13,7 +13,7 @@ from harness import Run
 import mine
 
 dist.init_process_group("gloo")
-with Run(sys.argv[2], every_steps=2, progress=False) as run:
+with Run(sys.argv[2], every_steps=2, progress=False, mirror=os.environ.get("MIRROR")) as run:
     model, samples = mine.Net(), mine.Samples(54)
     if sys.argv[1] == "ddp":
         model = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters="PLAIN" not in os.environ)
