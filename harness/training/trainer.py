@@ -50,7 +50,7 @@ def train(
     """Make one attempt at the run in a folder that is locked."""
     device = preflight.device_for(config, ranks, heartbeat)
     settled = preflight.with_precision(config, device)
-    devices.keep_freed_memory()
+    devices.keep_freed_memory(is_sharded=config.strategy == "fsdp")
     code_record.use(_recorder(config, folder) if config.code == "recorded" else None)
     options = preflight.options(config, settled.precision, device, folder, heartbeat, ranks)
     epoch_batches = after_step.batches if isinstance(after_step, WithShortEpochs) else None

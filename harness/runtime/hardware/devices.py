@@ -226,10 +226,13 @@ def numerics(deterministic: bool, threads: int | None) -> Iterator[None]:
         cudnn.benchmark = was_benchmarking
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from returning activations to the kernel, only to fault them in again next step."""
+def keep_freed_memory(is_sharded: bool = False) -> None:
+    """Stop glibc from returning activations to the kernel, only to fault them in again next step.
+
+    Under FSDP large buffers do go back. The gathered blocks would leave holes of several times the whole model.
+    """
     if platform.libc_ver()[0] == "glibc":
-        m_trim_threshold, m_mmap_max = -1, -4
+        m_trim_threshold, m_mmap_threshold, m_mmap_max = -1, -3, -4
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(m_mmap_max, 0)
+        mallopt(*((m_mmap_threshold, 1 << 20) if is_sharded else (m_mmap_max, 0)))
         mallopt(m_trim_threshold, -1)
