@@ -62,6 +62,12 @@ def build(construct: Callable[[], nn.Module]) -> nn.Module:
             ) from None
     if not all(torch_private.count_changes([weight]) for weight in embeddings):  # `from_pretrained` draws nothing
         raise InputError(_HAS_WEIGHTS.format(which=" for an Embedding"))
+    in_state = set(map(id, model.state_dict(keep_vars=True).values()))
+    if unsaved := [name for name, parameter in model.named_parameters() if id(parameter) not in in_state]:
+        raise InputError(
+            f"The model's state_dict leaves out {console.some(unsaved, 3)}, which with trainer.meta_init a resume "
+            "could get from nowhere. Keep all parameters in it, or drop trainer.meta_init."
+        )
     if empty := [name for name, buffer in model.named_buffers() if buffer.is_meta]:
         raise InputError(
             f"With trainer.meta_init, {console.some(empty, 3)} would have no values. Make each buffer on the CPU, and "

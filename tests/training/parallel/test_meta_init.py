@@ -55,6 +55,11 @@ class Forgetful(nn.Linear):
         nn.init.ones_(self.weight)
 
 
+class Secretive(nn.Linear):
+    def state_dict(self, **options):
+        return {"weight": super().state_dict(**options)["weight"]}
+
+
 def loaded(assign):
     model = nn.Linear(1, 1, bias=False)
     model.load_state_dict({"weight": torch.ones(1, 1)}, assign=assign)
@@ -65,6 +70,7 @@ def loaded(assign):
     ("construct", "message"),
     [
         (lambda: Forgetful(2, 2), "nothing initialises all of bias"),
+        (lambda: Secretive(2, 2), "state_dict leaves out bias"),
         (lambda: loaded(assign=False), "brings weights of its own"),
         (lambda: loaded(assign=True), "brings weights of its own"),
         (lambda: nn.Embedding.from_pretrained(torch.ones(2, 2)), "brings weights of its own"),
