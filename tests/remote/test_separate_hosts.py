@@ -194,3 +194,14 @@ def test_hosts_without_one_mirror_are_refused():
     assert "or give it a mirror" in ends(train("null"), status=1)
     shutil.rmtree("a")
     assert "is another place than for rank 0" in ends(train("file:///proc/self/cwd/store"), status=1)
+
+
+@pytest.mark.long
+def test_hosts_that_keep_their_folders_fetch_no_shard_again(url):
+    def shards():
+        return {path: path.stat().st_mtime_ns for path in Path().glob("[ab]/run/.rank-*/shards/*/shard-*")}
+
+    ends(train(url, "trainer.stop_at=3"))
+    before = shards()
+    assert "Resumed at step 3" in ends(train(url, "trainer.stop_at=3"))
+    assert len(before) == 2 and shards() == before

@@ -46,7 +46,8 @@ def build(construct: Callable[[], nn.Module]) -> nn.Module:
             embeddings.append(moved)
         return moved
 
-    with register_module_parameter_registration_hook(to_meta), warnings.catch_warnings():
+    hook = register_module_parameter_registration_hook(to_meta)  # type: ignore[arg-type]
+    with hook, warnings.catch_warnings():
         warnings.filterwarnings("error", f".*{_LOADING}", UserWarning)
         try:
             model = construct()

@@ -111,3 +111,19 @@ def test_ranks_load_their_rows_from_safetensors_and_from_a_sharded_run():
     harness("train", *TINY, *FIRST_WEIGHTS, "strategy=fsdp", "init_from=file", "run.dir=run", ranks=3)
     assert_equal_tensors(weights("run"), weights("file"))
     harness("eval", "run")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_model_of_transformers_gets_the_weights_that_its_constructor_would_draw(family, capsys):
+    import transformers
+
+    sizes = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 64}
+    config = transformers.AutoConfig.for_model(family, vocab_size=99, bos_token_id=0, eos_token_id=0, **sizes)
+    usual = transformers.AutoModelForCausalLM.from_config(config)
+    model = initialised(lambda: transformers.AutoModelForCausalLM.from_config(config))
+    for (name, made), drawn in zip(model.named_parameters(), usual.parameters(), strict=True):
+        assert made.std().item() == pytest.approx(drawn.std().item(), rel=0.15), name
+        assert made.mean().item() == pytest.approx(drawn.mean().item(), abs=0.01), name
+    assert_equal_tensors(dict(model.named_buffers()), dict(usual.named_buffers()))
+    assert "trainer.meta_init" not in capsys.readouterr().err
