@@ -1,8 +1,9 @@
 """Write a checkpoint. The loop waits only for a copy into reused buffers, and a thread does the rest."""
 
 import dataclasses
+import secrets
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -13,9 +14,10 @@ import numpy.ctypeslib  # noqa: F401
 import safetensors
 import torch
 
-from harness.checkpoint import frozen, frozen_files, manifest, reader, shards, state_file, store, tree
+from harness.checkpoint import frozen, frozen_files, in_mirror, shards, state_file, store
 from harness.checkpoint.host_copy import HostCopy
 from harness.checkpoint.manifest import Manifest
+from harness.checkpoint.sharded import writing
 from harness.checkpoint.state import State
 from harness.runtime import console
 from harness.runtime.errors import Displaced, NonFinite, RunError
@@ -36,14 +38,23 @@ class Written(NamedTuple):
 class Writer:
     """A Writer writes one checkpoint at a time, in a thread of its own."""
 
-    def __init__(self, folder: Path, state: State, previous: Manifest | None, ranks: Ranks | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        state: State,
+        previous: Manifest | None,
+        ranks: Ranks | None = None,
+        outbox: writing.Outbox | None = None,
+    ) -> None:
         """Prepare to write into `folder`. Sharded state needs `ranks`, with a group that nothing else uses."""
         self._folder = folder
         self._state = state
         self._previous = previous
         self._ranks = ranks or Ranks()
         self._sharded = ranks is not None
+        self._outbox = outbox
         self._copies: dict[str, HostCopy] = {}
+        self._places: dict[str, writing.Place] = {}  # of the copies that are shards
         self._thread = ThreadPoolExecutor(1, "checkpoint")
 
     def write(
@@ -59,19 +70,21 @@ class Writer:
         The previous write must be done, since they share the buffers. The future raises NonFinite if a tensor of a
         module or optimizer has diverged, unless its path is in `may_be_nan`.
         """
-        self._copy(tensors)
+        names = list(tensors)
+        self._copies = {name: self._copies[name] for name in tensors if name in self._copies}
+        self._copy(self._own_parts(tensors) if self._sharded else tensors.items())
         content = dataclasses.replace(content, replaced=self._state.replaced)
-        sharded = {name: self._copy_like(name, tensor) for name, tensor in tensors.items()} if self._sharded else {}
         device = next((tensor.device for tensor in tensors.values() if not tensor.is_cpu), devices.CPU)
 
         def work() -> Written:
             devices.select(device)  # a new thread starts on GPU 0, and would make a context there
             began = time.perf_counter()
             busy_before = time.thread_time()
-            for copy in self._copies.values():
-                copy.put_channels_first()
-            checked = dataclasses.replace(content, non_finite=self._non_finite(content, may_be_nan))
-            committed = self._previous = self._write(checked, sharded, before_commit)
+            non_finite = self._ranks.on_each(
+                lambda: self._inspect(content), lambda found: _unless_diverged(found, may_be_nan, content.step)
+            )
+            checked = dataclasses.replace(content, non_finite=non_finite)
+            committed = self._previous = self._write(checked, names, before_commit)
             if self._ranks.leads:
                 after_commit()
             return Written(committed, time.perf_counter() - began, time.thread_time() - busy_before)
@@ -83,12 +96,22 @@ class Writer:
         self._thread.shutdown()
         self._copies.clear()
 
-    def _copy(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """Copy the tensors to the host, into the previous save's buffers where those still fit."""
-        self._copies = {name: self._copies[name] for name in tensors if name in self._copies}
-        copying_devices = set()
+    def _own_parts(self, tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yield what this rank writes of a sharded state: its rows, and on rank 0 the tensors that all have whole."""
+        self._places = {}
         for name, tensor in tensors.items():
-            source = shards.local(tensor)
+            if shards.is_split(tensor):
+                own = shards.own_rows(tensor)
+                if not own.is_replica:
+                    self._places[name] = writing.Place(own.start, tuple(tensor.shape))
+                    yield name, own.rows
+            elif self._ranks.leads:
+                yield name, shards.local(tensor)
+
+    def _copy(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Copy the tensors to the host, into the previous save's buffers where those still fit."""
+        copying_devices = set()
+        for name, source in tensors:
             copy = self._copies.get(name)
             pinned = capabilities.pins_memory(source.device)
             if copy is None or not copy.fits(source):
@@ -99,18 +122,10 @@ class Writer:
         for device in copying_devices:
             devices.synchronize(device)
 
-    def _copy_like(self, name: str, live: torch.Tensor) -> torch.Tensor:
-        """Return the host copy of a tensor, as a sharded tensor if the live one is."""
-        copy = self._copies[name].tensor
-        return shards.around(copy, live) if shards.is_sharded(live) else copy
-
-    def _write(
-        self, content: Manifest, sharded: dict[str, torch.Tensor], before_commit: Callable[[], object]
-    ) -> Manifest:
+    def _write(self, content: Manifest, names: list[str], before_commit: Callable[[], object]) -> Manifest:
         """Stage the files and commit them, and return the complete manifest. A failure leaves nothing behind."""
 
-        def commit() -> Manifest:
-            whole = _with_shards(staged, content, sharded) if self._sharded else self._with_file(staged, content)
+        def commit(whole: Manifest) -> Manifest:
             before_commit()
             store.commit(staged, whole)
             return whole
@@ -118,12 +133,35 @@ class Writer:
         try:
             staged = self._ranks.on_rank0(lambda: store.stage(self._folder, content.step))
             if self._sharded:
-                shards.save(staged, sharded, self._ranks.host_group)
-            return self._ranks.on_rank0(commit)
+                return self._write_shards(staged, content, names, commit)
+            return commit(self._with_file(staged, content))
         except FAILURES as problem:
             if self._ranks.leads and not isinstance(problem, Displaced):
                 store.clear_leftovers(self._folder)
             raise
+
+    def _write_shards(
+        self, staged: Path, content: Manifest, names: list[str], commit: Callable[[Manifest], Manifest]
+    ) -> Manifest:
+        """Have each rank make its own files durable, in `staged` or else in the mirror, and then rank 0 commit."""
+        ranks, outbox = self._ranks, self._outbox
+        note = ranks.on_rank0(lambda: _announce(staged, outbox.url)) if outbox else None
+
+        def write_own() -> writing.Report:
+            folder = outbox.emptied_for(content.step) if outbox else staged
+            report = writing.write(folder, ranks.rank, self._copies, self._places)
+            return report._replace(parts=outbox.send(folder, report.files, note.save)) if outbox and note else report
+
+        def commit_all(reports: list[writing.Report]) -> Manifest:
+            whole = writing.entered(content, names, reports)
+            if note:
+                sent = {name: parts for report in reports for name, parts in (report.parts or {}).items()}
+                in_mirror.write(staged, dataclasses.replace(note, files=sent))
+            else:
+                writing.require_files(staged, whole)
+            return commit(whole)
+
+        return ranks.on_each(write_own, commit_all)
 
     def _with_file(self, staged: Path, content: Manifest) -> Manifest:
         """Write the tensors that are not frozen into one file, and return the manifest with all tensors entered."""
@@ -160,8 +198,10 @@ class Writer:
             return self._previous.tensors.get(name) == content.tensors[name]
         return not name.startswith("ema/")
 
-    def _non_finite(self, content: Manifest, allowed: Collection[str]) -> list[str]:
-        """Return the paths of the weights and moments that are not finite. Raise NonFinite unless all are `allowed`."""
+    def _inspect(self, content: Manifest) -> list[str]:
+        """Put the copies in the files' order, and return the paths of the weights and moments that are not finite."""
+        for copy in self._copies.values():
+            copy.put_channels_first()
         paths = [
             name
             for name, copy in self._copies.items()
@@ -170,19 +210,20 @@ class Writer:
         if paths:
             unbounded = self._state.unbounded()
             paths = [name for name in paths if name not in unbounded or self._copies[name].tensor.isnan().any()]
-        paths = list(dict.fromkeys(name for names in self._ranks.gather(paths) for name in names))
-        diverged = [name for name in paths if name not in allowed]
-        if diverged:
-            raise NonFinite(f"At step {content.step}, these are not finite: {console.some(diverged, 3)}.", content.step)
         return paths
 
 
-def _with_shards(staged: Path, content: Manifest, names: Collection[str]) -> Manifest:
-    """Return the manifest with what the ranks wrote entered. Only one whole tensor is in memory at a time."""
-    paths = sorted(staged.glob("*.safetensors"))
-    try:
-        _, read = reader.open_tensors(paths)
-        tensors = {name: tree.describe(read(name)) for name in names}
-    except safetensors.SafetensorError as problem:  # only a RunError reaches the ranks that wait for this one
-        raise RunError(f"A shard cannot be read back: {problem}. Check that disk.") from None
-    return dataclasses.replace(content, tensors=tensors, files={path.name: manifest.checksum(path) for path in paths})
+def _announce(staged: Path, url: str) -> in_mirror.Note:
+    """Note a new id for the parts that the ranks are about to send, so that the mirror's writer spares them."""
+    note = in_mirror.Note(url, secrets.token_hex(8))
+    in_mirror.write(staged, note)
+    return note
+
+
+def _unless_diverged(of_ranks: list[list[str]], allowed: Collection[str], step: int) -> list[str]:
+    """Return the paths that any rank has found not to be finite. Raise NonFinite unless all are `allowed`."""
+    paths = list(dict.fromkeys(name for names in of_ranks for name in names))
+    diverged = [name for name in paths if name not in allowed]
+    if diverged:
+        raise NonFinite(f"At step {step}, these are not finite: {console.some(diverged, 3)}.", step)
+    return paths

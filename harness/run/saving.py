@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from harness.checkpoint import manifest, shards, store, tree
+from harness.checkpoint import manifest, store, tree
 from harness.checkpoint.checkpointer import Checkpointer, Snapshot
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.notes import Notes
@@ -14,6 +14,7 @@ from harness.checkpoint.state import State
 from harness.data.batches import Cursor
 from harness.data.order import Position
 from harness.metrics.best import BestTracker
+from harness.run import hosts
 from harness.run.attempt import Attempt
 from harness.run.options import RunOptions
 from harness.runtime import files
@@ -50,7 +51,7 @@ class Saving:
         self._attempt = attempt
         self.attempt_number = attempt.number if attempt else 0
         self.latest_step = resumed.step if resumed else None  # of the last save that was begun
-        self._sharded = any(shards.is_sharded(parameter) for _, parameter in state.named_parameters())
+        self._sharded = state.is_sharded()
         self.checkpointer = Checkpointer(
             options.folder.checkpoints,
             options.checkpoint,
@@ -59,6 +60,7 @@ class Saving:
             state,
             self._ranks.new_host_group() if self._sharded else None,
             crashes=attempt.crashes if attempt else None,
+            outbox=hosts.outbox(options.folder, self._ranks) if self._sharded else None,
         )
         self._failure: RunError | None = None
         self._postponed_at: float | None = None

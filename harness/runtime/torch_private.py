@@ -1,6 +1,6 @@
 """Keep PyTorch's private names in one place, each with the reason for using it. A test fails when one changes.
 
-Two more are with the formats that they belong to: `checkpoint/foreign/formats.py` and `checkpoint/shards.py`.
+Others are with the formats that they belong to, in `checkpoint/foreign/formats.py`.
 """
 
 import datetime
@@ -29,6 +29,9 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 
 # The attribute under which torch.compile keeps a module, and which therefore turns up in its state's keys.
 COMPILED = "_orig_mod"
+
+# Attention and transformer modules have their `reset_parameters` under this name alone.
+RESET = "_reset_parameters"
 
 # Schedulers mark their optimizer with this, to warn of being called in the wrong order. It is not state.
 STEP_MARK = "_opt_called"
