@@ -144,7 +144,8 @@ class Checkpointer:
         if self._pending and self._pending.result.done():
             self.wait()
         now = self._clock()
-        interval = self._interval if self._retry_at == math.inf else math.inf  # a failing disk gets its pauses
+        # A shortened gap never makes the loop wait for a slow disk, nor cuts a failing one's pauses short.
+        interval = math.inf if self._pending or self._retry_at < math.inf else self._interval
         return policy.is_due(self._rules, step, now - self._saved_at, interval) or now >= self._retry_at
 
     def is_wanted(self, step: int, evaluation: Mapping[str, float]) -> bool:

@@ -1,4 +1,5 @@
 import itertools
+import threading
 from pathlib import Path
 
 import pytest
@@ -118,6 +119,17 @@ def test_a_young_run_saves_often_and_then_less_and_less():
             saved.append(second), save(second)
     gaps = [later - earlier for earlier, later in itertools.pairwise(saved)]
     assert gaps[:10] == [1] * 10 and gaps == sorted(gaps) and gaps[-1] == 120
+
+
+def test_an_early_save_is_not_due_while_the_one_before_is_being_written():
+    checkpointer, _ = checkpointer_with(clock := Clock())
+    written = threading.Event()
+    checkpointer.save((Manifest(0, 0, 0, {}, 1, Notes(), {}, {}), {}, clock()), written.wait)
+    clock.now += 60
+    is_due = checkpointer.is_due(1)
+    written.set()
+    checkpointer.wait()
+    assert not is_due and checkpointer.is_due(1)
 
 
 def test_a_failing_disk_is_tried_again_after_longer_and_longer_pauses():

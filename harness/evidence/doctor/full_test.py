@@ -184,6 +184,8 @@ def _finding_of(check: _Check, bench: Bench, seconds: float) -> Finding:
     child = process.ChildCall(partial(_find, check, bench))
     try:
         if not child.is_over(seconds):
+            if seconds < CHECK_SECONDS:
+                return Finding("not run", f"the test's time was over after {seconds:.0f} s of it")
             return Finding("failed", f"it was ended after {seconds:.0f} s")
         return child.result(seconds=0)
     except process.NoResult:
@@ -198,6 +200,8 @@ def _find(check: _Check, bench: Bench) -> Finding:
     with open(bench.folder / "output", "ab") as output:
         for descriptor in (1, 2):  # the errors that the checks provoke would alarm, and drivers print them too
             os.dup2(output.fileno(), descriptor)
+    # In a Windows console, the old streams can write to nothing but a console.
+    sys.stdout = sys.stderr = open(1, "w", buffering=1, encoding="utf-8", closefd=False)  # noqa: SIM115
     tempfile.tempdir = str(bench.images)
     os.environ["XDG_CACHE_HOME"] = str(bench.images)  # or the decoded images would stay in the user's cache
     try:

@@ -141,17 +141,22 @@ def _average_pool_gradient(
     return _gathered(gradient, axes)
 
 
-def _padded_rows(rows: Tensor, inputs: int, kernel: Any, before: int, after: int) -> Tensor:
-    return kernel(rows, rows.new_zeros(1, 2, inputs), [before, after])
+@lru_cache(_SHAPES_REMEMBERED)
+def _padding_sources(mode: str, inputs: int, margins: tuple[int, int], device: torch.device) -> Tensor:
+    """Return the input that each padded output copies, which is what padding the inputs' own positions gives."""
+    positions = torch.arange(inputs, dtype=torch.float64, device="cpu")
+    return torch.nn.functional.pad(positions[None], margins, mode)[0].long().to(device)
 
 
-def _padding_gradient(kernel_1d: Any, gradient: Tensor, inputs: Tensor, padding: list[int]) -> Tensor:
-    margins = list(zip(padding[::2], padding[1::2], strict=True))[::-1]  # PyTorch lists the last axis first
-    axes = []
-    for (old, new), (before, after) in zip(_sizes(len(margins), inputs.shape, gradient), margins, strict=True):
-        reach = 2 * (abs(before) + abs(after)) + 1
-        axes.append(_Axis(_padded_rows, old, new, reach, (kernel_1d, before, after)))
-    return _gathered(gradient, axes)
+def _padding_gradient(mode: str, gradient: Tensor, inputs: Tensor, padding: list[int]) -> Tensor:
+    """Add each output's gradient to the input that it copies. PyTorch has a deterministic `index_add_`."""
+    gradient = gradient.to(_sum_dtype(gradient))
+    for number, margins in enumerate(zip(padding[::2], padding[1::2], strict=True)):
+        dim = gradient.dim() - 1 - number  # PyTorch lists the last axis first
+        sources = _padding_sources(mode, inputs.shape[dim], margins, gradient.device)
+        shape = [*gradient.shape[:dim], inputs.shape[dim], *gradient.shape[dim + 1 :]]
+        gradient = gradient.new_zeros(shape).index_add_(dim, sources, gradient)
+    return gradient
 
 
 def _resized_rows(rows: Tensor, inputs: int, kernel_2d: Any, align_corners: bool, scale: float | None) -> Tensor:
@@ -219,12 +224,12 @@ _GRADIENTS: dict[str, Callable[..., Tensor]] = {
     "fractional_max_pool2d_backward": partial(_max_pool_gradient, 2),
     "fractional_max_pool3d_backward": partial(_max_pool_gradient, 3),
     "max_pool3d_with_indices_backward": partial(_max_pool_gradient, 3),
-    "reflection_pad1d_backward": partial(_padding_gradient, aten.reflection_pad1d_backward),
-    "reflection_pad2d_backward": partial(_padding_gradient, aten.reflection_pad1d_backward),
-    "reflection_pad3d_backward": partial(_padding_gradient, aten.reflection_pad1d_backward),
-    "replication_pad1d_backward": partial(_padding_gradient, aten.replication_pad1d_backward),
-    "replication_pad2d_backward": partial(_padding_gradient, aten.replication_pad1d_backward),
-    "replication_pad3d_backward": partial(_padding_gradient, aten.replication_pad1d_backward),
+    "reflection_pad1d_backward": partial(_padding_gradient, "reflect"),
+    "reflection_pad2d_backward": partial(_padding_gradient, "reflect"),
+    "reflection_pad3d_backward": partial(_padding_gradient, "reflect"),
+    "replication_pad1d_backward": partial(_padding_gradient, "replicate"),
+    "replication_pad2d_backward": partial(_padding_gradient, "replicate"),
+    "replication_pad3d_backward": partial(_padding_gradient, "replicate"),
     "upsample_linear1d_backward": partial(_resizing_gradient, aten.upsample_bilinear2d_backward),
     "upsample_bilinear2d_backward": partial(_resizing_gradient, aten.upsample_bilinear2d_backward),
     "upsample_trilinear3d_backward": partial(_resizing_gradient, aten.upsample_bilinear2d_backward),

@@ -211,6 +211,7 @@ def numerics(deterministic: bool, threads: int | None, device: torch.device | No
     flags: Any = torch.utils.deterministic
     cudnn = torch.backends.cudnn
     was_deterministic = torch.are_deterministic_algorithms_enabled()
+    was_warning_only = torch.is_deterministic_algorithms_warn_only_enabled()
     had_threads = torch.get_num_threads()
     was_filling = flags.fill_uninitialized_memory
     was_benchmarking = cudnn.benchmark
@@ -225,7 +226,7 @@ def numerics(deterministic: bool, threads: int | None, device: torch.device | No
     try:
         yield
     finally:
-        torch.use_deterministic_algorithms(was_deterministic)
+        torch.use_deterministic_algorithms(was_deterministic, warn_only=was_warning_only)
         torch.set_num_threads(had_threads)
         flags.fill_uninitialized_memory = was_filling
         cudnn.benchmark = was_benchmarking

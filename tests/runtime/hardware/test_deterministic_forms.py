@@ -50,6 +50,7 @@ def cases():
         yield partial(F.interpolate, scale_factor=(2.7, 0.45), mode=mode, antialias=smooth), (1, 2, 5, 11)
     for mode, padding in itertools.product(("reflect", "replicate"), [(3, 3), (0, 2, 3, 1), (-1, 2, 1, 1, 2, 0)]):
         yield partial(F.pad, pad=padding, mode=mode), (2, 3, *(9, 5, 4)[-len(padding) // 2 :])
+    yield partial(F.pad, pad=(2048, 2048), mode="reflect"), (1, 441_000)  # as torch.stft pads ten seconds of sound
     for ceil, counts, divisor in itertools.product((False, True), (False, True), (None, 5)):
         rules = {"ceil_mode": ceil, "count_include_pad": counts, "divisor_override": divisor}
         yield (
