@@ -15,6 +15,7 @@ import os
 import random
 import runpy
 import signal
+import statistics
 import sys
 import tempfile
 import time
@@ -31,6 +32,7 @@ from torchvision import datasets, transforms
 import harness
 from harness.checkpoint import manifest
 from harness.models.resnet import resnet20
+from harness.runtime.hardware import devices
 
 from timing import HARNESS, interleaved, quietly, show, wait_until
 
@@ -202,42 +204,53 @@ def transformers_trainer(images, steps):
     return trainer, trainer.train
 
 
-def time_training(host, images, steps, attached):
-    """Train, and write down the milliseconds of a step after the warm-up, and the seconds besides all steps."""
-    step_ends = []
+def train_in_turns(host, images, steps, attached):
+    """Train, and freeze the whole process after each step, until it is given its next turn."""
 
-    def note_step(*_):
-        if torch.accelerator.is_available() and len(step_ends) + 1 in (WARM_UP_STEPS, steps):
+    def end_turn(*_):
+        if torch.accelerator.is_available():
             torch.accelerator.synchronize()
-        step_ends.append(time.perf_counter())
+        os.kill(os.getpid(), signal.SIGSTOP)
 
-    register_optimizer_step_post_hook(note_step)
+    devices.keep_freed_memory()  # page faults would differ more between two processes than all that is measured here
+    register_optimizer_step_post_hook(end_turn)
     trainer, train = (lightning_trainer if host == "lightning" else transformers_trainer)(images, steps)
-    began = time.perf_counter()
     if attached:
         harness.attach(trainer, "run")
     train()
-    step_seconds = (step_ends[-1] - step_ends[WARM_UP_STEPS - 1]) / (steps - WARM_UP_STEPS)
-    other_seconds = time.perf_counter() - began - steps * step_seconds
-    Path("times.json").write_text(json.dumps([1000 * step_seconds, other_seconds]))
+
+
+def take_turn(process):
+    """Let a frozen process run to the end of its next step, and return the seconds that took."""
+    began = time.perf_counter()
+    os.kill(process.pid, signal.SIGCONT)
+    os.waitid(os.P_PID, process.pid, os.WSTOPPED)
+    return time.perf_counter() - began
 
 
 def overhead(arguments, temporary):
+    """Let a plain and an attached trainer take turns step by step, so that the machine's drift hits both alike."""
     augment = [transforms.RandomCrop(32, padding=4), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
     images = datasets.ImageFolder(arguments.data.resolve() / "train", transforms.Compose(augment))
-
-    def measure(attached):
-        folder = Path(tempfile.mkdtemp(dir=temporary))
-        work = functools.partial(time_training, arguments.host, images, WARM_UP_STEPS + arguments.steps, attached)
-        require_success(fork(work, folder), folder)
-        return json.loads((folder / "times.json").read_text())
-
-    plain = arguments.host
-    contenders = {plain: lambda: measure(False), f"{plain} with attach": lambda: measure(True)}
-    results = interleaved(contenders, arguments.repeats)
-    titles = (f"ResNet-20, batches of {BATCH_SIZE}: ms a step", "Seconds besides the steps, once in each attempt")
-    for index, title in enumerate(titles):
-        show(title, {name: [times[index] for times in rounds] for name, rounds in results.items()}, plain)
+    names = {False: arguments.host, True: f"{arguments.host} with attach"}
+    milliseconds = {name: [] for name in names.values()}
+    for _ in range(arguments.repeats):
+        started = {}
+        for attached, name in names.items():
+            folder = Path(tempfile.mkdtemp(dir=temporary))
+            work = functools.partial(train_in_turns, arguments.host, images, WARM_UP_STEPS + arguments.steps, attached)
+            started[name] = fork(work, folder), folder
+            os.waitid(os.P_PID, started[name][0].pid, os.WSTOPPED)
+        turns = {name: functools.partial(take_turn, process) for name, (process, _) in started.items()}
+        interleaved(turns, WARM_UP_STEPS - 1)
+        for name, seconds in interleaved(turns, arguments.steps).items():
+            milliseconds[name].append(1000 * statistics.fmean(seconds))
+        for process, folder in started.values():
+            os.kill(process.pid, signal.SIGCONT)
+            require_success(process, folder)
+    show(f"ResNet-20, batches of {BATCH_SIZE}: ms a step", milliseconds, arguments.host)
+    ratios = (attached / plain for plain, attached in zip(*milliseconds.values(), strict=True))
+    print("  The ratio in each round:", *(f"{ratio:.3f}" for ratio in ratios))
     return 0
 
 
@@ -253,7 +266,7 @@ def main():
             options.add_argument("--seed", type=int, default=0)
         else:
             options.add_argument("--data", type=Path, required=True, help="CIFAR-10 as train/CLASS/*.png")
-            options.add_argument("--steps", type=int, default=12, help="timed steps in each round")
+            options.add_argument("--steps", type=int, default=40, help="timed steps in each round")
             options.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     import_host(arguments.host)
