@@ -70,7 +70,7 @@ def runs_in_tensorboard(arguments):
 
 @pytest.mark.slow
 def test_the_tutorial_runs_as_it_is_written():
-    write_cifar10(each=128)  # five steps an epoch
+    write_cifar10(each=256)  # ten steps an epoch
     said = ""
     for line in tutorial_commands():
         argv = shlex.split(line, comments=True)
