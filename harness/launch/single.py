@@ -5,9 +5,10 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
-from harness.checkpoint import frozen, manifest, store
+from harness.checkpoint import frozen, in_mirror, manifest, store
 from harness.config import schema
 from harness.config.schema import Config
 from harness.config.settings import differences, settings_of, with_defaults
@@ -20,9 +21,10 @@ from harness.launch.supervision.trainer_attempts import InProcessAttempts, Train
 from harness.record import mirror_progress, recipe
 from harness.record.ending import FINISHED, Ending
 from harness.record.folder import RunFolder
+from harness.remote import uploads
 from harness.run.opening import open_for_writing
 from harness.runtime import console, urls
-from harness.runtime.errors import InputError
+from harness.runtime.errors import InputError, Unreachable
 from harness.runtime.heartbeat import Heartbeat
 from harness.runtime.ranks import Ranks
 from harness.training.saved import fork_optimizer
@@ -165,6 +167,19 @@ def _has_nothing_to_train(folder: RunFolder, config: Config) -> bool:
     last_step = folder.history()[-1].end_step or 0
     try:
         checkpoint = store.verify(folder.checkpoints, last_step, folder.check_owner(), skip_mirrored=True)
-        return not frozen.faults(folder.checkpoints, checkpoint)
+        if frozen.faults(folder.checkpoints, checkpoint):
+            return False
     except manifest.Damaged:
+        return False
+    return not _is_damaged_in_mirror(store.path_of(folder.checkpoints, last_step))
+
+
+def _is_damaged_in_mirror(checkpoint: Path) -> bool:
+    """Return whether a checkpoint's tensors are only in the mirror, and a part of them is damaged or missing there."""
+    try:
+        return in_mirror.applies(checkpoint) and not uploads.ask(
+            "shards", task="is_sound", checkpoint=str(checkpoint.absolute())
+        )
+    except Unreachable as problem:  # which is no reason to train anything again
+        console.warn(f"The tensors of {checkpoint} are only in the mirror, and could not be checked. {problem}")
         return False

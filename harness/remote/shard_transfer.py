@@ -14,6 +14,7 @@ import xxhash
 from harness.checkpoint import in_mirror
 from harness.record.folder import RunFolder
 from harness.remote import records
+from harness.remote.mirror import PART_BYTES as WRITERS_PART_BYTES
 from harness.remote.mirror import Mirror
 from harness.runtime.errors import InputError, RunError, Unreachable
 
@@ -42,6 +43,19 @@ class _Sender(Mirror):
             raise RunError(f"{path} is not as it was written a moment ago. Check that disk.")
         return parts
 
+    def resend(self, path: Path, parts: list[str]) -> None:
+        """Send the parts of a verified file that are damaged or missing again, under the names that they had."""
+        size = PART_BYTES if any(map(records.save_of, parts)) else WRITERS_PART_BYTES
+        with open(path, "rb") as file:
+            for number, name in enumerate(parts):
+                if self.verify([name]):
+                    continue
+                file.seek(number * size)
+                content = file.read(size)
+                if xxhash.xxh3_128_hexdigest(content) != records.checksum_of(name):
+                    raise RunError(f"{path} does not have the mirror's part {name}. Check that disk.")
+                self.store.put(f"parts/{name}", content)
+
 
 def send(url: str, path: str, files: Mapping[str, Any], save: str) -> dict[str, list[str]]:
     """Send the files of a folder, which `files` has the entries of, and return the names of each one's parts."""
@@ -62,6 +76,27 @@ def fetch(checkpoint: str, name: str, target: str) -> bool:
     return False
 
 
+def is_sound(checkpoint: str) -> bool:
+    """Return whether the mirror has every part that a checkpoint's note names, undamaged."""
+    note = in_mirror.read(Path(checkpoint))
+    return note is not None and _opened(note.url).verify(records.parts_of(note.files))
+
+
+def resend(checkpoint: str, name: str, source: str) -> None:
+    """Mend the mirror's copy of one file of a checkpoint that has a note, from a rank's verified copy."""
+    if note := in_mirror.read(Path(checkpoint)):
+        _opened(note.url).resend(Path(source), note.files[name])
+
+
+def _opened(url: str) -> _Sender:
+    """Return a mirror with its record read, whose tags spare the reading back of an object store's parts."""
+    mirror = _Sender(url)
+    if mirror.store.looks_unmounted():
+        raise Unreachable(f"Cannot reach {url}: the run's records are not there. Is its drive mounted?")
+    mirror.read()
+    return mirror
+
+
 def leave_mark(url: str, token: str, rank: int) -> None:
     """Write a small object by which rank 0 can tell that this rank reaches the same store."""
     Mirror(url).store.put(f"probes/{token}-{rank}", b"probe")
@@ -77,7 +112,9 @@ def collect_marks(url: str, token: str, ranks: int) -> None:
         raise InputError(f"For rank {missing[0]}, {url} is another place than for rank 0. Give all hosts one store.")
 
 
-TASKS: dict[str, Callable[..., Any]] = {task.__name__: task for task in (send, fetch, leave_mark, collect_marks)}
+TASKS: dict[str, Callable[..., Any]] = {
+    task.__name__: task for task in (send, fetch, is_sound, resend, leave_mark, collect_marks)
+}
 
 
 def awaited(folder: RunFolder, parts: list[str]) -> set[str]:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from harness.checkpoint import in_mirror, store
 from harness.config.schema import CheckpointConfig, LogConfig
 from harness.record.folder import RunFolder
 from harness.remote.records import DamagedMirror
@@ -232,10 +233,20 @@ def _finish(
         for kind, tracker in trackers.items():
             if tracker.finish(keep_waiting_for_tracker) != 0:
                 console.warn(f"log.{kind} lacks the last steps. Run the same command later, and it catches up.")
-    if mirror and status:
+    return _not_sent(folder, mirror.arguments["url"]) if mirror and status else None
+
+
+def _not_sent(folder: RunFolder, url: str) -> RunError:
+    """Return the error for a last checkpoint that the mirror lacks, which says where that checkpoint is."""
+    last_step = max(store.steps(folder.checkpoints), default=0)
+    if in_mirror.applies(store.path_of(folder.checkpoints, last_step)):
         return RunError(
-            f"The last checkpoint is in {folder}, and could not be sent to {mirror.arguments['url']}. Keep that "
-            "folder. Once the store is within reach, the same command, with resume=auto for the trainer, completes the "
-            "upload."
+            f"The last checkpoint could not be confirmed in {url}, and {folder} has only its manifest. Keep the run's "
+            "folder on every host, since the ranks leave their last shards there. Once the store is within reach, the "
+            "same command, with resume=auto for the trainer, completes the upload, or trains the last steps again if a "
+            "shard is lost."
         )
-    return None
+    return RunError(
+        f"The last checkpoint is in {folder}, and could not be sent to {url}. Keep that folder. Once the store is "
+        "within reach, the same command, with resume=auto for the trainer, completes the upload."
+    )

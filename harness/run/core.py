@@ -78,7 +78,7 @@ class RunCore:
             numerics = options.numerics
             cleanup.enter_context(devices.numerics(numerics.deterministic, numerics.threads, numerics.device))
             self._resuming = Resuming(options.folder, options.ranks)
-            cleanup.callback(lambda: self._resuming.close(self.finished))
+            cleanup.callback(self._resuming.close)
             with options.heartbeat.extend_deadline():
                 resumed = self._resuming.newest_checkpoint()
             if resumed:

@@ -63,7 +63,7 @@ class Resuming:
             try:
                 for name in _own_files(candidate, self._ranks):
                     if in_mirror.applies(checkpoint):
-                        self._fetched(candidate, name)
+                        self._verify_in_mirror(candidate, name)
                     else:
                         manifest.verify_files(checkpoint, candidate, [name])
             except Damaged as problem:
@@ -82,10 +82,29 @@ class Resuming:
         except Damaged as problem:
             raise RunError(f"Checkpoint {checkpoint.name} is damaged: {problem}. Run the command again.") from None
 
+    def _verify_in_mirror(self, saved: Manifest, name: str) -> None:
+        """Fetch a file, or else mend the mirror from this rank's copy of it, which the next save will delete."""
+        if not self._has_copy(saved, name):
+            self._fetched(saved, name)
+            return
+        checkpoint = store.path_of(self._folder.checkpoints, saved.step)
+        places = {"checkpoint": str(checkpoint.absolute()), "source": str(self._copy_of(saved, name).absolute())}
+        uploads.ask("shards", task="resend", name=name, **places)
+
+    def _copy_of(self, saved: Manifest, name: str) -> Path:
+        return store.path_of(self._shards, saved.step) / Path(name).name
+
+    def _has_copy(self, saved: Manifest, name: str) -> bool:
+        """Return whether this rank has a sound copy of a file, as it may from its last save."""
+        path = self._copy_of(saved, name)
+        if path not in self._sound and path.is_file() and manifest.checksum(path) == saved.files[name]:
+            self._sound.add(path)
+        return path in self._sound
+
     def _fetched(self, saved: Manifest, name: str) -> Path:
-        """Return this rank's verified copy of a file, which it may still have from its last save."""
-        path = store.path_of(self._shards, saved.step) / Path(name).name
-        if path not in self._sound and not (path.is_file() and manifest.checksum(path) == saved.files[name]):
+        """Return this rank's verified copy of a file, which is fetched if it has none."""
+        path = self._copy_of(saved, name)
+        if not self._has_copy(saved, name):
             checkpoint = store.path_of(self._folder.checkpoints, saved.step)
             places = {"checkpoint": str(checkpoint.absolute()), "target": str(path.absolute())}
             if not uploads.ask("shards", task="fetch", name=name, **places):
@@ -94,14 +113,12 @@ class Resuming:
         self._sound.add(path)
         return path
 
-    def close(self, finished: bool) -> None:
-        """Delete this rank's copies. Its last shards stay where an unfinished run would have to fetch them again."""
+    def close(self) -> None:
+        """Delete this rank's copies. On separate hosts its last shards stay, as the only copy outside the mirror."""
         if self._ranks.is_guest:
             shutil.rmtree(self._folder.checkpoints, ignore_errors=True)
         if not self._ranks.shard_mirror:
             hosts.clear(self._folder, self._ranks)
-        elif finished:
-            shutil.rmtree(self._shards, ignore_errors=True)
 
 
 def _own_files(saved: Manifest, ranks: Ranks) -> list[str]:

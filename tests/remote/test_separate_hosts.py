@@ -85,6 +85,11 @@ def newest_record():
     return json.loads(max(Path("store/records").glob("*.json")).read_text())
 
 
+def part_of(step, rank):
+    (name,) = newest_record()["files"][f"checkpoints/step-{step:08}/shard-{rank:05}.safetensors"]
+    return Path("store/parts", name)
+
+
 def assert_same_end(run, straight):
     assert column(run) == column(straight) and manifest(run)["digest"] == manifest(straight)["digest"]
 
@@ -205,3 +210,21 @@ def test_hosts_that_keep_their_folders_fetch_no_shard_again(url):
     before = shards()
     assert "Resumed at step 3" in ends(train(url, "trainer.stop_at=3"))
     assert len(before) == 2 and shards() == before
+
+
+@pytest.mark.long
+def test_a_finished_run_mends_its_last_checkpoint_from_the_hosts_or_else_trains_the_last_steps_again(url):
+    ends(train(url))
+    digest = manifest("a/run")["digest"]
+    part_of(14, rank=0).unlink(), flip_bit(part_of(14, rank=1), -1)
+    assert "Resumed at step 14" in ends(train(url))
+    assert harness("check", url, "--json").json["checkpoints"][-1] == 14
+
+    flip_bit(part_of(14, rank=1), -1), shutil.rmtree("b")
+    assert "Using step 10 instead" in ends(train(url))
+    assert manifest("a/run")["digest"] == digest and harness("check", url, "--json").json["checkpoints"][-1] == 14
+    assert "already finished" in harness("train", "resume=a/run").text
+
+    Path("store").rename("unmounted"), Path("store").mkdir()
+    text = harness("train", "resume=a/run", status=1).text
+    assert "could not be checked" in text and "a/run has only its manifest" in text
