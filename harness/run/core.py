@@ -339,6 +339,7 @@ class RunCore:
         """
         if not self._overlap:
             self._saving.save(self.step)
+            self._resuming.clear_if_replaced()
 
     def flush(self) -> None:
         """Wait until the rows, and any checkpoint that is being written, are in their files."""
@@ -395,6 +396,7 @@ class RunCore:
 
     def _commit(self) -> None:
         self._saving.commit(self.step)
+        self._resuming.clear_if_replaced()
         if self._attempt:
             self._attempt.wind_up()
 

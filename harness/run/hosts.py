@@ -59,9 +59,6 @@ def settle(folder: RunFolder, ranks: Ranks) -> RunFolder:
         (own / "token").write_text(token)
 
     ranks.on_each(move_in, lambda _: None)
-    for other in folder.path.glob(".rank-*"):  # a rank that was on this host may now be on another
-        if lineage.read_or_empty(other / "token") != token.encode():
-            shutil.rmtree(other, ignore_errors=True)
     copy = RunFolder(own) if ranks.is_guest else folder
     copy_to_guests(copy, ranks, lambda: [folder.config, folder.attempts, *folder.code.glob("*")])
     console.say(f"Not every rank can see {folder}, so the checkpoints reach them through rank 0 and the mirror.")
@@ -73,10 +70,13 @@ def _hidden_folder(folder: RunFolder, rank: int) -> Path:
 
 
 def clear(folder: RunFolder, ranks: Ranks) -> None:
-    """Delete this rank's hidden folder, where all ranks see the run's. Rank 0 also deletes those of former ranks."""
-    own = _hidden_folder(folder, ranks.rank)
-    present = {_hidden_folder(folder, rank) for rank in range(ranks.size)}
-    for path in [own, *(set(folder.path.glob(".rank-*")) - present if ranks.leads else ())]:
+    """Delete the hidden folders on this host that no rank needs now that this attempt has committed a checkpoint."""
+    own = shards_folder(folder, ranks).parent
+    unused = list(own.parent.glob(".rank-*")) if ranks.shard_mirror or ranks.leads else []
+    if ranks.shard_mirror:  # a rank that was on this host may now be on another
+        token = lineage.read_or_empty(own / "token")
+        unused = [path for path in unused if lineage.read_or_empty(path / "token") != token]
+    for path in unused:
         shutil.rmtree(path, ignore_errors=True)
 
 

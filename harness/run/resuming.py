@@ -21,6 +21,8 @@ class Resuming:
         self._ranks = ranks
         self._shards = hosts.shards_folder(folder, ranks)
         self._sound: set[Path] = set()  # the files in that folder that have been verified
+        self._resumed_step = -1
+        self._is_cleared = False
 
     def newest_checkpoint(self) -> Manifest | None:
         """Return the newest good checkpoint on every rank, and set aside newer ones that are damaged."""
@@ -34,6 +36,7 @@ class Resuming:
             fault = self._fault_in_shards(candidate) if candidate else None
             if not (candidate and fault):
                 ranks.on_rank0(functools.partial(folder.settle_on, newest))
+                self._resumed_step = candidate.step if candidate else -1
                 return candidate
             faults[candidate.step] = fault
 
@@ -113,12 +116,19 @@ class Resuming:
         self._sound.add(path)
         return path
 
+    def clear_if_replaced(self) -> None:
+        """Delete the shards that earlier attempts left, once this one has committed. All ranks call this together."""
+        if self._is_cleared:
+            return
+        newest_step = self._ranks.on_rank0(lambda: max(store.steps(self._folder.checkpoints), default=-1))
+        if newest_step > self._resumed_step:
+            hosts.clear(self._folder, self._ranks)
+            self._is_cleared = True
+
     def close(self) -> None:
-        """Delete this rank's copies. On separate hosts its last shards stay, as the only copy outside the mirror."""
+        """Delete a guest's copy of rank 0's checkpoint. Shards stay, since they may be the only copies."""
         if self._ranks.is_guest:
             shutil.rmtree(self._folder.checkpoints, ignore_errors=True)
-        if not self._ranks.shard_mirror:
-            hosts.clear(self._folder, self._ranks)
 
 
 def _own_files(saved: Manifest, ranks: Ranks) -> list[str]:

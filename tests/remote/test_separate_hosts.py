@@ -228,3 +228,22 @@ def test_a_finished_run_mends_its_last_checkpoint_from_the_hosts_or_else_trains_
     Path("store").rename("unmounted"), Path("store").mkdir()
     text = harness("train", "resume=a/run", status=1).text
     assert "could not be checked" in text and "a/run has only its manifest" in text
+
+
+@pytest.mark.long
+def test_shards_outlive_failed_attempts_and_mend_a_milestone_before_the_next_save_deletes_them(url):
+    ends(train(url, "checkpoint.keep_every=5", "trainer.stop_at=5"))
+    shards = {path: path.read_bytes() for path in Path().glob("[ab]/run/.rank-*/shards/*/*")}
+    Path("store").rename("unmounted"), Path("store").mkdir()
+    assert "Cannot reach" in harness("train", "resume=a/run", status=1).text
+    Path("store").rmdir(), Path("unmounted").rename("store")
+    lost = {path: path.read_bytes() for path in Path("store/parts").iterdir() if records.save_of(path.name)}
+    for path in lost:
+        path.unlink()
+    assert "No good checkpoint is left" in ends(train(url, hosts="ba"), status=1)
+    assert len(shards) == 3 and all(path.read_bytes() == content for path, content in shards.items())
+
+    for path in lost.keys() - {part_of(5, rank=1)}:
+        path.write_bytes(lost[path])
+    assert "Resumed at step 5" in ends(train(url))
+    assert {5, 14} <= set(harness("check", url, "--json").json["checkpoints"])
