@@ -7,8 +7,10 @@ reads. Each rank has a hidden folder of its own for that, and for its shards on 
 import contextlib
 import dataclasses
 import functools
+import os
 import secrets
 import shutil
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ from harness.runtime import console
 from harness.runtime.errors import InputError, RunError
 from harness.runtime.ranks import Ranks
 
+LAG_SECONDS = 3.0  # for which a network file system may hide a file that another host has just made
 _CHUNK_BYTES = 32 << 20  # of a file that goes from rank 0 to the guests
 
 
@@ -28,16 +31,32 @@ def survey(folder: RunFolder, ranks: Ranks, mirror: str | None) -> Ranks:
     if ranks.size == 1 or not mirror:
         return ranks
     mark = ranks.on_rank0(lambda: _leave_mark(folder))
-    sees = mark is None or mark.exists()
+    sees = mark is None or _comes_true(mark.exists, mark.parent)
     all_see = all(ranks.gather(sees))
     if mark and ranks.leads:
         mark.unlink()
     return ranks if all_see else dataclasses.replace(ranks, shard_mirror=mirror, is_guest=not sees)
 
 
+def _comes_true(is_visible: Callable[[], bool], folder: Path) -> bool:
+    """Return whether something that rank 0 has written into a folder shows here within `LAG_SECONDS`."""
+    deadline = time.monotonic() + LAG_SECONDS
+    while not is_visible():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+        with contextlib.suppress(OSError):  # NFS remembers that a name was absent until its folder is listed again
+            os.listdir(_nearest_existing(folder))
+    return True
+
+
+def _nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if path.exists())
+
+
 def _leave_mark(folder: RunFolder) -> Path | None:
     """Make a file with a new name in the run's folder, or in the nearest one around it that exists."""
-    nearest = next(path for path in (folder.path, *folder.path.parents) if path.exists())
+    nearest = _nearest_existing(folder.path)
     with contextlib.suppress(OSError):  # opening the run says what is wrong there
         mark = nearest / f".harness-{secrets.token_hex(8)}"
         mark.touch()
@@ -48,7 +67,7 @@ def _leave_mark(folder: RunFolder) -> Path | None:
 def settle(folder: RunFolder, ranks: Ranks) -> RunFolder:
     """Return the folder from which this rank reads the run that rank 0 has opened. A guest's is a copy."""
     if not ranks.shard_mirror:
-        if not all(ranks.gather(folder.is_run())):
+        if not all(ranks.gather(_comes_true(folder.is_run, folder.path))):
             raise InputError(f"Not every rank can see {folder}. Put it on a shared file system, or give it a mirror.")
         return folder
     own = _hidden_folder(folder, ranks.rank)

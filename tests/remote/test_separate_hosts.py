@@ -50,7 +50,8 @@ def on_hosts(*words, hosts="ab", ranks=1, agent=(), **options):
     for number, host in enumerate(hosts):
         (home / host).mkdir(exist_ok=True)
         os.chdir(home / host)
-        agents.append(Command(*words, ranks=ranks, agent=[*meeting_place, f"--node-rank={number}"], **options))
+        launch = [*meeting_place, f"--node-rank={number}"]
+        agents.append(Command(*words, ranks=ranks, agent=launch, plant=[("lagging.wait_briefly",)], **options))
     os.chdir(home)
     return agents
 
@@ -247,3 +248,10 @@ def test_shards_outlive_failed_attempts_and_mend_a_milestone_before_the_next_sav
         path.write_bytes(lost[path])
     assert "Resumed at step 5" in ends(train(url))
     assert {5, 14} <= set(harness("check", url, "--json").json["checkpoints"])
+
+
+@pytest.mark.long
+def test_a_shared_file_system_that_lags_is_not_taken_for_separate_hosts(url):
+    paused = ("strategy=fsdp", f"run.mirror={url}", "trainer.stop_at=1")
+    text = tiny("run", *paused, ranks=2, plant=[("lagging.hide_marks", 0.5)]).text
+    assert "Not every rank can see" not in text and not list(Path("run").rglob(in_mirror.NAME))
