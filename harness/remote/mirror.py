@@ -40,6 +40,7 @@ class Mirror:
         self._newest_number = 0  # of any record file
         self._stored: dict[str, Listed] = {}  # the parts, as last listed
         self._verdicts: dict[str, bool] = {}  # whether a part is sound, for those that have been looked at
+        self._adopted: list[str] = []  # the ranks' parts that the next record is to list
         self._pool = ThreadPoolExecutor(IN_FLIGHT)
 
     # Records
@@ -137,6 +138,10 @@ class Mirror:
         before = self._stored
         listing = self.store.listing("parts")
         self._stored = {name: listed for name, listed in listing.items() if records.PART_NAME.fullmatch(name)}
+        # Other hosts wrote the ranks' parts, and a network drive's listing may lag behind them.
+        for name in {*self._adopted, *records.parts_of(self.record.files)} - self._stored.keys():
+            if records.save_of(name) and (listed := self.store.look_up(f"parts/{name}")):
+                self._stored[name] = listed
         self._verdicts = {
             name: sound
             for name, sound in self._verdicts.items()

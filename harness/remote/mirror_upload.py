@@ -50,6 +50,7 @@ class MirrorUpload:
         self._scratch = takeover.scratch
         self._logs = LogUpload(mirror, folder, self._scratch)
         self._unsendable: set[tuple[int, int]] = set()  # the step and the inode of each damaged local checkpoint
+        self._incomplete: set[int] = set()  # the steps whose ranks' parts were not all there in this round
         self._checked_locally: set[int] = set()
         self._settled: object = None  # the folder's steps and the size of its history, when all had been sent
         self._sent_at = -LOG_SECONDS
@@ -97,7 +98,9 @@ class MirrorUpload:
         if not is_done or self._check_some():
             return True
         self._report_damage()
-        if final and any(self._is_unsendable(step) and not self._is_in_mirror(step) for step in seen[0][-1:]):
+        lacks_newest = any(self._is_unsendable(step) and not self._is_in_mirror(step) for step in seen[0][-1:])
+        self._incomplete.clear()  # their parts may yet show, so the next round looks again
+        if final and lacks_newest:
             raise RunError("The newest checkpoint is damaged.")
         self._settled = seen
         return False
@@ -153,7 +156,7 @@ class MirrorUpload:
         return step, 0
 
     def _is_unsendable(self, step: int) -> bool:
-        return self._identity(step) in self._unsendable
+        return step in self._incomplete or self._identity(step) in self._unsendable
 
     def _unsent(self) -> list[int]:
         """Return the steps of the local checkpoints of which the mirror has no sound copy."""
@@ -233,7 +236,11 @@ class MirrorUpload:
             try:
                 checkpoint = manifest.read(path)
                 self._repair_frozen(checkpoint)
-                sent = self._sent_by_ranks(path, checkpoint) if in_mirror.applies(path) else {}
+                sent = _sent_by_ranks(path, checkpoint) if in_mirror.applies(path) else {}
+                if sent and not self._mirror.adopt(records.parts_of(sent)):
+                    self._warn_once(f"{self._mirror.url} lacks sound shards of {path} so far. It is tried again.")
+                    self._incomplete.add(step)
+                    return {}
                 paths = [path / name for name in (manifest.NAME, *(() if sent else checkpoint.files))]
                 for name, frozen_record in checkpoint.frozen.items():
                     paths += [checkpoints / name / stripe for stripe in frozen_record["files"]]
@@ -254,13 +261,6 @@ class MirrorUpload:
                 sent[name] = parts
         self._checked_locally.add(step)
         return sent
-
-    def _sent_by_ranks(self, path: Path, checkpoint: Manifest) -> Files:
-        """Return the files that the ranks have put into the mirror themselves. Raise Damaged if a part is gone."""
-        noted = manifest.noted(path, checkpoint).files
-        if not self._mirror.adopt(records.parts_of(noted)):
-            raise manifest.Damaged(f"its shards are damaged or missing in {self._mirror.url}")
-        return {f"checkpoints/{path.name}/{name}": parts for name, parts in noted.items()}
 
     def _repair_frozen(self, checkpoint: Manifest) -> None:
         if checkpoint.frozen:
@@ -312,6 +312,11 @@ class MirrorUpload:
         if text not in self._told:
             self._told.add(text)
             console.warn(text)
+
+
+def _sent_by_ranks(path: Path, checkpoint: Manifest) -> Files:
+    """Return the files of a checkpoint that the ranks have put into the mirror themselves."""
+    return {f"checkpoints/{path.name}/{name}": parts for name, parts in manifest.noted(path, checkpoint).files.items()}
 
 
 def _costs(summaries: Summaries) -> dict[int, float]:

@@ -132,6 +132,7 @@ class MirrorWriter(Mirror):
 
     def adopt(self, parts: list[str]) -> bool:
         """Treat parts that the ranks have hashed and sent like our own. Return False if one is gone or damaged."""
+        self._adopted = parts
         self._list_parts()
         for name in parts:
             self._verdicts.setdefault(name, name in self._stored)
@@ -158,6 +159,7 @@ class MirrorWriter(Mirror):
             self.require_ours()
             return False
         self._sent = {}
+        self._adopted = []
         self._delete_unused()
         return True
 

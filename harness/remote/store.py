@@ -117,10 +117,14 @@ class Store:
         """Return the objects under a folder, by their paths inside it."""
         prefix = f"{self._prefix}{folder}/"
         objects = self._request(lambda: obstore.list(self._for_listing, prefix, chunk_size=1000).collect())
-        return {
-            entry["path"].removeprefix(prefix): Listed(entry["size"], entry["e_tag"] or str(entry["last_modified"]))
-            for entry in objects
-        }
+        return {entry["path"].removeprefix(prefix): _listed(entry) for entry in objects}
+
+    def look_up(self, key: str) -> Listed | None:
+        """Return what a listing would say about one object, or None if there is no such object."""
+        try:
+            return _listed(self._request(lambda: obstore.head(self._for_listing, self._prefix + key)))
+        except FileNotFoundError:
+            return None
 
     def folders(self) -> list[str]:
         """Return the names of the folders directly under the URL."""
@@ -201,6 +205,10 @@ class Store:
         return InputError(
             f"Cannot use {self.url}: {_reason(problem)}. Check the URL, and {_CREDENTIALS[self._scheme]}."
         )
+
+
+def _listed(entry: Any) -> Listed:
+    return Listed(entry["size"], entry["e_tag"] or str(entry["last_modified"]))
 
 
 def _local_path(place: str) -> Path:

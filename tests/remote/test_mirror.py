@@ -1,13 +1,14 @@
 """The protocol, with each writer stopped at the moments that matter. In new interpreters, since obstore cannot fork."""
 
 import json
+import shutil
 import textwrap
 
 import pytest
 
 from harness.remote import records
 
-from support import python
+from support import ROOT, python
 
 SETTING = """
 import io, pathlib, pytest
@@ -142,3 +143,34 @@ def test_no_changed_bit_and_no_cut_passes_for_another_record():
 def test_a_record_without_a_checksum_is_read_only_if_every_value_is_right(change):
     assert records.decode(json.dumps({"format": 1, **FIELDS}).encode(), 2) == records.Record(**FIELDS)
     assert records.decode(json.dumps({"format": 1, **FIELDS, **change}).encode(), 2) is None
+
+
+def test_a_ranks_part_is_recorded_although_it_comes_late_and_no_listing_shows_it():
+    shutil.copytree(ROOT / "tests/fixtures/format-2", "run")
+    holds("""
+        from harness.checkpoint import in_mirror, manifest
+        from harness.record.folder import RunFolder
+        from harness.remote import records, shard_transfer
+        from harness.remote.mirror_upload import MirrorUpload
+        from harness.remote.takeover import Stage, Takeover
+        from harness.runtime.errors import RunError
+
+        folder, path = RunFolder(pathlib.Path("run")), pathlib.Path("run/checkpoints/step-00000007")
+        sent = shard_transfer.send(old.url, str(path), manifest.read(path).files, "0" * 16)
+        in_mirror.write(path, in_mirror.Note(old.url, "0" * 16, sent))
+        old._awaited = lambda parts: shard_transfer.awaited(folder, parts)
+        listing = old.store.listing
+        old.store.listing = lambda place: {name: each for name, each in listing(place).items() if len(name) < 50}
+        (part := pathlib.Path("store/parts", records.parts_of(sent)[0])).rename("on-its-way")
+
+        (takeover := Takeover(old, folder, Stage(), lambda stage: None, leave_shards=True)).claim()
+        upload = MirrorUpload(old, folder, takeover, folder.settings()["checkpoint"], lambda: False, lambda: False)
+        with pytest.raises(RunError, match="newest checkpoint"):
+            while upload.send(final=True):
+                pass
+        assert old.record.steps() == [0, 5]
+        pathlib.Path("on-its-way").rename(part)
+        while upload.send(final=True):
+            pass
+        assert writer("reader").record.steps() == [0, 5, 7] and not old.is_damaged(7)
+    """)
