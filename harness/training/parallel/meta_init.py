@@ -118,7 +118,7 @@ def initialise(model: nn.Module, blank: nn.Module, wanted: Collection[str], seed
     if overwritten := [name for names in ranks.gather(maker.overwritten) for name in names]:
         console.warn(
             f"The model's constructor writes to {console.some(overwritten, 3)}, and trainer.meta_init does not repeat "
-            "that. Move it into a method of the model named init_weights."
+            "that. Move it into a method of the model named init_weights, which takes no arguments."
         )
 
 
@@ -174,7 +174,7 @@ class _Maker:
             if tensor.is_meta or (name in self._writes and tensor.isnan().any()):
                 raise InputError(
                     f"With trainer.meta_init, nothing initialises all of {name}. Fill it in place, in its module's "
-                    "reset_parameters or in a method of the model named init_weights."
+                    "reset_parameters or in a method of the model named init_weights, which takes no arguments."
                 )
             if torch_private.count_changes([tensor]) - writes_before[name] < self._writes.get(name, 0):
                 self.overwritten.append(name)
@@ -193,11 +193,15 @@ def _run_initialisers(lineage: list[nn.Module]) -> None:
         if reset := _resetter(module):
             reset()
         for_each = getattr(module, "_init_weights", None)  # transformers, timm and nanoGPT apply this to each module
-        for_all = getattr(module, "init_weights", None) or for_each
         if for_each and _takes(for_each, 1):
             for inner in lineage[:depth]:
                 for_each(inner)
-        elif for_all and _takes(for_all, 0):  # one with arguments is for an outer module to call
+        elif for_each and _takes(for_each, 0):
+            for_each()
+        for_all = getattr(module, "init_weights", None)
+        # The one that transformers' models inherit only applies `_init_weights` once more, to the whole model.
+        is_inherited = str(getattr(for_all, "__module__", "")).startswith("transformers.")
+        if for_all and not is_inherited and _takes(for_all, 0):  # one with arguments is for an outer module to call
             for_all()
 
 

@@ -50,6 +50,27 @@ def test_a_constructors_own_initialisation_is_not_dropped_in_silence(capsys):
     assert "writes to 0.bias, and trainer.meta_init does not repeat" in capsys.readouterr().err
 
 
+class PerModule(nn.Sequential):
+    def _init_weights(self, module):
+        if isinstance(module, nn.Linear):
+            nn.init.ones_(module.weight), nn.init.ones_(module.bias)
+
+
+class AllAtOnce(nn.Sequential):
+    def _init_weights(self):
+        nn.init.ones_(self[0].weight), nn.init.ones_(self[0].bias)
+
+
+@pytest.mark.parametrize("base", [PerModule, AllAtOnce])
+def test_code_that_is_moved_into_init_weights_runs_after_the_models_other_initialiser(base, capsys):
+    class Advised(base):
+        def init_weights(self):
+            nn.init.zeros_(self[0].bias)
+
+    (layer,) = initialised(lambda: Advised(nn.Linear(2, 2)))
+    assert layer.weight.eq(1).all() and not layer.bias.any() and not capsys.readouterr().err
+
+
 class Forgetful(nn.Linear):
     def reset_parameters(self):
         nn.init.ones_(self.weight)
