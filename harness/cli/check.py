@@ -73,6 +73,8 @@ def _against(folder: RunFolder, other: RunFolder, findings: check.Findings, spea
     """Compare two runs, add a divergence to the findings, and return the result for --json."""
     comparison = compare(Trace.of(folder), Trace.of(other))
     if comparison.step is None and not comparison.identical:
+        if comparison.skipped_states:
+            raise InputError(f"Nothing could be compared of {folder} and {other}. {comparison.why_skipped}")
         raise InputError(
             f"{folder} and {other} have no step in common at which both logged the same result or kept a checkpoint, "
             "so nothing could be compared. Compare runs that overlap."

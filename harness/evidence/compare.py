@@ -61,6 +61,7 @@ class Comparison:
     left_out: tuple[str, ...] = ()  # the logged keys that were taken for measurements
     opaque: tuple[str, ...] = ()  # the tracked objects whose state cannot be compared
     origin: int = 0  # the step at which both runs began. An equal state there says nothing of their training
+    skipped_states: tuple[int, ...] = ()  # the steps that both runs saved, but whose states could not be compared
 
     @property
     def step(self) -> int | None:
@@ -79,13 +80,26 @@ class Comparison:
         text = comparison.describe_coverage(self.compared, self.left_out)
         if self.opaque:
             text += f" The state of {console.some(self.opaque)} is opaque, and was not compared."
+        if self.skipped_states:
+            text += f" {self.why_skipped}"
         if self.key and self.states and self.state_step is None:  # the value had no effect on the training
             text += f" {comparison.MEASUREMENT_HINT}"
         return text
 
+    @property
+    def why_skipped(self) -> str:
+        """Return the sentences that name the states which could not be compared, with the cause and the remedy."""
+        return (
+            f"The state at step {console.some(map(str, self.skipped_states))} was not compared: only one run is "
+            "sharded there, so its tensors are needed, and they are damaged or only in its mirror. "
+            "To fetch them, name the mirror first: check URL --against OTHER."
+        )
+
     def __str__(self) -> str:
         if self.identical:
             state = f", and the whole state at step {self.states[-1]}" if self.states else ""
+            if self.skipped_states:
+                state += f", with {console.count(len(self.skipped_states), 'state')} not compared"
             return f"identical in {console.count(self.steps, 'shared step')}{state}"
         if self.step is None:
             return "no logged result and no trained state could be compared"
@@ -111,6 +125,7 @@ def compare(first: Trace, second: Trace) -> Comparison:
     for step in sorted(first.states.keys() & second.states.keys()):
         first_state, second_state = first.state_beside(second, step), second.state_beside(first, step)
         if first_state is None or second_state is None:
+            result = dataclasses.replace(result, skipped_states=(*result.skipped_states, step))
             continue
         if pieces := differing_leaves(first_state, second_state):
             return dataclasses.replace(result, state_step=step, pieces=tuple(pieces))

@@ -1,8 +1,11 @@
+import shutil
+from pathlib import Path
+
 import torch
 
 from harness import Run
 
-from support import harness, refused
+from support import ROOT, Command, harness, refused
 
 
 def test_against_gives_the_first_step_where_two_runs_part_and_the_settings(straight):
@@ -23,3 +26,21 @@ def test_equal_first_weights_alone_are_no_pass():
             for _ in range(steps):
                 run.end_step(**{f"{folder}_loss": 1.0})
     assert "nothing could be compared" in refused("check", "short", "--against", "long")
+
+
+def test_states_that_cannot_be_compared_without_the_tensors_of_a_mirror_are_named():
+    url = Path("store").absolute().as_uri()
+    for folder in ("sharded", "whole"):
+        shutil.copytree(ROOT / "tests/fixtures/format-2", folder)
+    shutil.rmtree("whole/checkpoints/step-00000007")
+    harness("train", "resume=whole", "trainer.stop_at=7")  # which saves step 7 in format 1
+    harness("train", "resume=sharded", "trainer.stop_at=7", f"run.mirror={url}")
+    shutil.copyfile("sharded/metrics.jsonl", "whole/metrics.jsonl")  # one process may round otherwise than two ranks
+
+    command = Command("check", "whole", "--against", url)
+    command.wait()
+    assert "with 1 state not compared" in command.text and "The state at step 7 was not compared" in command.text
+    command = Command("check", url, "--against", "whole", "--json")
+    command.wait()
+    found = command.json["against"]
+    assert not found["skipped_states"] and 7 in (*found["states"], found["state_step"])
