@@ -6,7 +6,7 @@ from typing import Any
 
 from harness.cli import choosing, heavy_imports, printing
 from harness.config import schema
-from harness.config.settings import compare_flat, differences
+from harness.config.settings import ABSENT, Difference, compare_flat, differences, flatten, with_defaults
 from harness.evidence import check, code_diff, tables
 from harness.evidence.compare import Comparison, Trace, compare
 from harness.record import code_record
@@ -81,7 +81,7 @@ def _against(folder: RunFolder, other: RunFolder, findings: check.Findings, spea
         )
     changes = differences(folder.settings(), other.settings(), schema.RECIPE, schema.LENGTH, schema.NUMERICS)
     listed = {change.key for change in changes}
-    changes += [change for change in compare_flat(folder.numerics(), other.numerics()) if change.key not in listed]
+    changes += [change for change in _numerics_changes(folder, other) if change.key not in listed]
     if comparison.step is not None:
         findings.problems.append(f"It diverges from {other} at step {comparison.step}.")
     if speak:
@@ -89,6 +89,14 @@ def _against(folder: RunFolder, other: RunFolder, findings: check.Findings, spea
         console.say(f"Settings that differ: {'; '.join(map(str, changes)) or 'none'}.")
     settings = {change.key: [change.old, change.new] for change in changes}
     return {"dir": str(other), **_json_of(comparison), "settings": settings, **_code_against(folder, other, speak)}
+
+
+def _numerics_changes(folder: RunFolder, other: RunFolder) -> list[Difference]:
+    """Return how two runs' numerics differ. A setting that an earlier release did not record had its default."""
+    defaults = flatten(with_defaults({}))
+    changes = compare_flat(folder.numerics(), other.numerics())
+    unrecorded = {key: ([ABSENT, default], [default, ABSENT]) for key, default in defaults.items()}
+    return [change for change in changes if [change.old, change.new] not in unrecorded.get(change.key, ())]
 
 
 def _code_against(folder: RunFolder, other: RunFolder, speak: bool) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 import shutil
 from pathlib import Path
 
+import pytest
 import torch
 
 from harness import Run
+from harness.config.settings import differences, with_defaults
 
 from support import ROOT, Command, harness, refused
 
@@ -44,3 +46,19 @@ def test_states_that_cannot_be_compared_without_the_tensors_of_a_mirror_are_name
     command.wait()
     found = command.json["against"]
     assert not found["skipped_states"] and 7 in (*found["states"], found["state_step"])
+
+
+@pytest.mark.parametrize("released", ["format-1", "format-1-mirrored/run"])
+def test_settings_that_a_release_did_not_have_are_no_difference(released):
+    for folder in ("old", "new"):
+        shutil.copytree(ROOT / "tests/fixtures" / released, folder)
+    harness("train", "resume=new", "run.mirror=null", "trainer.stop_at=12")
+    for first, second in (("old", "new"), ("new", "old")):
+        command = Command("check", first, "--against", second, "--json")
+        command.wait()  # on another machine than the fixture's, the bits may differ
+        assert not [key for key in command.json["against"]["settings"] if key.startswith(("trainer.", "model."))]
+
+
+def test_a_model_setting_that_a_release_did_not_have_is_no_difference():
+    old = {"model": {"_kind_": "airbench"}}
+    assert with_defaults(old)["model"]["whiten_on"] is None and not differences(old, with_defaults(old))
