@@ -35,6 +35,30 @@ def catch_up(mirror: Mirror, folder: RunFolder, leave_shards: bool = False) -> N
             shutil.rmtree(incoming.path, ignore_errors=True)
 
 
+def fetch_fallback(mirror: Mirror, folder: RunFolder, damaged_step: int) -> None:
+    """Give the folder the mirror's last good checkpoint before a damaged one, unless it has one that is as new.
+
+    Catching up leaves out earlier checkpoints in format 1, since rank 0 has to fetch those whole.
+    """
+    incoming = RunFolder(folder.incoming, url=mirror.url)
+    damaged = manifest.read(store.path_of(folder.checkpoints, damaged_step))
+    local = folder.newest_good(up_to=damaged_step - 1, skip_mirrored=True).step
+
+    def fetch_newest() -> None:
+        download = fetch.Download(mirror, incoming, folder, leave_shards=True)
+        download.file(folder.attempts.name)
+        for step in reversed(mirror.record.steps()):
+            earlier = download.manifest(step) if step < damaged_step and (local is None or step > local) else None
+            if earlier and lineage.leads_to(earlier, incoming, damaged, folder) and download.checkpoint(step):
+                move_in_checkpoint(earlier, incoming, folder)
+                return
+
+    try:
+        fetch.from_one_record(mirror, fetch_newest)
+    finally:
+        shutil.rmtree(incoming.path, ignore_errors=True)
+
+
 class _CatchUp:
     """A `_CatchUp` is one try at catching up, from one record."""
 

@@ -71,14 +71,19 @@ def fetch(url: str, home: str, wanted: dict[str, Any], inside: bool) -> int:
     return 0
 
 
-def mend(url: str, path: str) -> int:
-    """Bring a folder up to its mirror between two attempts, while the mirror's own worker goes on."""
-    from harness.remote.catch_up import catch_up
+def mend(url: str, path: str, damaged_step: int | None = None) -> int:
+    """Bring a folder up to its mirror between two attempts, while the mirror's own worker goes on.
+
+    With `damaged_step`, only fetch a checkpoint to go back to from that one.
+    """
+    from harness.remote.catch_up import catch_up, fetch_fallback
     from harness.remote.mirror import Mirror
 
     mirror = Mirror(url)
     mirror.read()
-    if mirror.holds_run():
+    if damaged_step is not None:
+        fetch_fallback(mirror, RunFolder(Path(path)), damaged_step)
+    elif mirror.holds_run():
         catch_up(mirror, RunFolder(Path(path)))
     _answer(result=None)
     return 0

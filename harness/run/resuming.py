@@ -39,6 +39,12 @@ class Resuming:
                 self._resumed_step = candidate.step if candidate else -1
                 return candidate
             faults[candidate.step] = fault
+            ranks.on_rank0(functools.partial(self._fetch_fallback, candidate.step))
+
+    def _fetch_fallback(self, damaged_step: int) -> None:
+        """Fetch the checkpoint before one that is damaged in the mirror, if rank 0's folder lacks it."""
+        if note := in_mirror.read(store.path_of(self._folder.checkpoints, damaged_step)):
+            uploads.ask("mend", url=note.url, path=str(self._folder.path.absolute()), damaged_step=damaged_step)
 
     def share(self, step: int) -> None:
         """Give each guest what rank 0's folder has of a checkpoint. All ranks must call this together."""

@@ -255,3 +255,13 @@ def test_a_shared_file_system_that_lags_is_not_taken_for_separate_hosts(url):
     paused = ("strategy=fsdp", f"run.mirror={url}", "trainer.stop_at=1")
     text = tiny("run", *paused, ranks=2, plant=[("lagging.hide_marks", 0.5)]).text
     assert "Not every rank can see" not in text and not list(Path("run").rglob(in_mirror.NAME))
+
+
+@pytest.mark.long
+def test_empty_hosts_go_back_from_a_damaged_sharded_checkpoint_to_an_unsharded_one(url):
+    tiny("one", *RECIPE, f"run.mirror={url}", "trainer.stop_at=6")
+    ends(train(url, "trainer.stop_at=7"))
+    flip_bit(part_of(7, rank=1), -1)
+    shutil.rmtree("a"), shutil.rmtree("b")
+    assert "Using step 6 instead" in ends(train(url))
+    assert seams("a/run")[-1] != "broken" and harness("check", url, "--json").json["checkpoints"][-1] == 14
