@@ -265,3 +265,12 @@ def test_empty_hosts_go_back_from_a_damaged_sharded_checkpoint_to_an_unsharded_o
     shutil.rmtree("a"), shutil.rmtree("b")
     assert "Using step 6 instead" in ends(train(url))
     assert seams("a/run")[-1] != "broken" and harness("check", url, "--json").json["checkpoints"][-1] == 14
+
+
+@pytest.mark.long
+def test_fork_step_is_refused_without_a_shared_disk(url):
+    tiny("parent", *RECIPE, "trainer.stop_at=6")
+    words = ("train", f"fork={Path('parent').absolute()}", "fork_step=5", "strategy=fsdp", "run.dir=run")
+    text = ends(on_hosts(*words, f"run.mirror={url}"), status=1)
+    assert "fork_step puts the parent's state into run, which not every rank can see" in text
+    assert not RunFolder(Path("a/run")).is_run() and not list(Path("store").rglob("*.json"))
