@@ -21,6 +21,8 @@ class Resuming:
         self._ranks = ranks
         self._shards = hosts.shards_folder(folder, ranks)
         self._sound: set[Path] = set()  # the files in that folder that have been verified
+        self._resumed_step = -1
+        self._is_cleared = False
 
     def newest_checkpoint(self) -> Manifest | None:
         """Return the newest good checkpoint on every rank, and set aside newer ones that are damaged."""
@@ -34,8 +36,15 @@ class Resuming:
             fault = self._fault_in_shards(candidate) if candidate else None
             if not (candidate and fault):
                 ranks.on_rank0(functools.partial(folder.settle_on, newest))
+                self._resumed_step = candidate.step if candidate else -1
                 return candidate
             faults[candidate.step] = fault
+            ranks.on_rank0(functools.partial(self._fetch_fallback, candidate.step))
+
+    def _fetch_fallback(self, damaged_step: int) -> None:
+        """Fetch the checkpoint before one that is damaged in the mirror, if rank 0's folder lacks it."""
+        if note := in_mirror.read(store.path_of(self._folder.checkpoints, damaged_step)):
+            uploads.ask("mend", url=note.url, path=str(self._folder.path.absolute()), damaged_step=damaged_step)
 
     def share(self, step: int) -> None:
         """Give each guest what rank 0's folder has of a checkpoint. All ranks must call this together."""
@@ -63,7 +72,7 @@ class Resuming:
             try:
                 for name in _own_files(candidate, self._ranks):
                     if in_mirror.applies(checkpoint):
-                        self._fetched(candidate, name)
+                        self._verify_in_mirror(candidate, name)
                     else:
                         manifest.verify_files(checkpoint, candidate, [name])
             except Damaged as problem:
@@ -82,10 +91,29 @@ class Resuming:
         except Damaged as problem:
             raise RunError(f"Checkpoint {checkpoint.name} is damaged: {problem}. Run the command again.") from None
 
+    def _verify_in_mirror(self, saved: Manifest, name: str) -> None:
+        """Fetch a file, or else mend the mirror from this rank's copy of it, which the next save will delete."""
+        if not self._has_copy(saved, name):
+            self._fetched(saved, name)
+            return
+        checkpoint = store.path_of(self._folder.checkpoints, saved.step)
+        places = {"checkpoint": str(checkpoint.absolute()), "source": str(self._copy_of(saved, name).absolute())}
+        uploads.ask("shards", task="resend", name=name, **places)
+
+    def _copy_of(self, saved: Manifest, name: str) -> Path:
+        return store.path_of(self._shards, saved.step) / Path(name).name
+
+    def _has_copy(self, saved: Manifest, name: str) -> bool:
+        """Return whether this rank has a sound copy of a file, as it may from its last save."""
+        path = self._copy_of(saved, name)
+        if path not in self._sound and path.is_file() and manifest.checksum(path) == saved.files[name]:
+            self._sound.add(path)
+        return path in self._sound
+
     def _fetched(self, saved: Manifest, name: str) -> Path:
-        """Return this rank's verified copy of a file, which it may still have from its last save."""
-        path = store.path_of(self._shards, saved.step) / Path(name).name
-        if path not in self._sound and not (path.is_file() and manifest.checksum(path) == saved.files[name]):
+        """Return this rank's verified copy of a file, which is fetched if it has none."""
+        path = self._copy_of(saved, name)
+        if not self._has_copy(saved, name):
             checkpoint = store.path_of(self._folder.checkpoints, saved.step)
             places = {"checkpoint": str(checkpoint.absolute()), "target": str(path.absolute())}
             if not uploads.ask("shards", task="fetch", name=name, **places):
@@ -94,14 +122,19 @@ class Resuming:
         self._sound.add(path)
         return path
 
-    def close(self, finished: bool) -> None:
-        """Delete this rank's copies. Its last shards stay where an unfinished run would have to fetch them again."""
+    def clear_if_replaced(self) -> None:
+        """Delete the shards that earlier attempts left, once this one has committed. All ranks call this together."""
+        if self._is_cleared:
+            return
+        newest_step = self._ranks.on_rank0(lambda: max(store.steps(self._folder.checkpoints), default=-1))
+        if newest_step > self._resumed_step:
+            hosts.clear(self._folder, self._ranks)
+            self._is_cleared = True
+
+    def close(self) -> None:
+        """Delete a guest's copy of rank 0's checkpoint. Shards stay, since they may be the only copies."""
         if self._ranks.is_guest:
             shutil.rmtree(self._folder.checkpoints, ignore_errors=True)
-        if not self._ranks.shard_mirror:
-            hosts.clear(self._folder, self._ranks)
-        elif finished:
-            shutil.rmtree(self._shards, ignore_errors=True)
 
 
 def _own_files(saved: Manifest, ranks: Ranks) -> list[str]:

@@ -50,7 +50,8 @@ def on_hosts(*words, hosts="ab", ranks=1, agent=(), **options):
     for number, host in enumerate(hosts):
         (home / host).mkdir(exist_ok=True)
         os.chdir(home / host)
-        agents.append(Command(*words, ranks=ranks, agent=[*meeting_place, f"--node-rank={number}"], **options))
+        launch = [*meeting_place, f"--node-rank={number}"]
+        agents.append(Command(*words, ranks=ranks, agent=launch, plant=[("lagging.wait_briefly",)], **options))
     os.chdir(home)
     return agents
 
@@ -83,6 +84,11 @@ def tensor_files(host):
 
 def newest_record():
     return json.loads(max(Path("store/records").glob("*.json")).read_text())
+
+
+def part_of(step, rank):
+    (name,) = newest_record()["files"][f"checkpoints/step-{step:08}/shard-{rank:05}.safetensors"]
+    return Path("store/parts", name)
 
 
 def assert_same_end(run, straight):
@@ -205,3 +211,66 @@ def test_hosts_that_keep_their_folders_fetch_no_shard_again(url):
     before = shards()
     assert "Resumed at step 3" in ends(train(url, "trainer.stop_at=3"))
     assert len(before) == 2 and shards() == before
+
+
+@pytest.mark.long
+def test_a_finished_run_mends_its_last_checkpoint_from_the_hosts_or_else_trains_the_last_steps_again(url):
+    ends(train(url))
+    digest = manifest("a/run")["digest"]
+    part_of(14, rank=0).unlink(), flip_bit(part_of(14, rank=1), -1)
+    assert "Resumed at step 14" in ends(train(url))
+    assert harness("check", url, "--json").json["checkpoints"][-1] == 14
+
+    flip_bit(part_of(14, rank=1), -1), shutil.rmtree("b")
+    assert "Using step 10 instead" in ends(train(url))
+    assert manifest("a/run")["digest"] == digest and harness("check", url, "--json").json["checkpoints"][-1] == 14
+    assert "already finished" in harness("train", "resume=a/run").text
+
+    Path("store").rename("unmounted"), Path("store").mkdir()
+    text = harness("train", "resume=a/run", status=1).text
+    assert "could not be checked" in text and "a/run has only its manifest" in text
+
+
+@pytest.mark.long
+def test_shards_outlive_failed_attempts_and_mend_a_milestone_before_the_next_save_deletes_them(url):
+    ends(train(url, "checkpoint.keep_every=5", "trainer.stop_at=5"))
+    shards = {path: path.read_bytes() for path in Path().glob("[ab]/run/.rank-*/shards/*/*")}
+    Path("store").rename("unmounted"), Path("store").mkdir()
+    assert "Cannot reach" in harness("train", "resume=a/run", status=1).text
+    Path("store").rmdir(), Path("unmounted").rename("store")
+    lost = {path: path.read_bytes() for path in Path("store/parts").iterdir() if records.save_of(path.name)}
+    for path in lost:
+        path.unlink()
+    assert "No good checkpoint is left" in ends(train(url, hosts="ba"), status=1)
+    assert len(shards) == 3 and all(path.read_bytes() == content for path, content in shards.items())
+
+    for path in lost.keys() - {part_of(5, rank=1)}:
+        path.write_bytes(lost[path])
+    assert "Resumed at step 5" in ends(train(url))
+    assert {5, 14} <= set(harness("check", url, "--json").json["checkpoints"])
+
+
+@pytest.mark.long
+def test_a_shared_file_system_that_lags_is_not_taken_for_separate_hosts(url):
+    paused = ("strategy=fsdp", f"run.mirror={url}", "trainer.stop_at=1")
+    text = tiny("run", *paused, ranks=2, plant=[("lagging.hide_marks", 0.5)]).text
+    assert "Not every rank can see" not in text and not list(Path("run").rglob(in_mirror.NAME))
+
+
+@pytest.mark.long
+def test_empty_hosts_go_back_from_a_damaged_sharded_checkpoint_to_an_unsharded_one(url):
+    tiny("one", *RECIPE, f"run.mirror={url}", "trainer.stop_at=6")
+    ends(train(url, "trainer.stop_at=7"))
+    flip_bit(part_of(7, rank=1), -1)
+    shutil.rmtree("a"), shutil.rmtree("b")
+    assert "Using step 6 instead" in ends(train(url))
+    assert seams("a/run")[-1] != "broken" and harness("check", url, "--json").json["checkpoints"][-1] == 14
+
+
+@pytest.mark.long
+def test_fork_step_is_refused_without_a_shared_disk(url):
+    tiny("parent", *RECIPE, "trainer.stop_at=6")
+    words = ("train", f"fork={Path('parent').absolute()}", "fork_step=5", "strategy=fsdp", "run.dir=run")
+    text = ends(on_hosts(*words, f"run.mirror={url}"), status=1)
+    assert "fork_step puts the parent's state into run, which not every rank can see" in text
+    assert not RunFolder(Path("a/run")).is_run() and not list(Path("store").rglob("*.json"))
