@@ -50,7 +50,7 @@ def _test(device: str, as_json: bool) -> int:
     with heavy_imports():
         import torch
 
-        from harness.evidence import selftest
+        from harness.evidence.doctor import selftest
 
     machine = selftest.machine(device)
     checks = selftest.run(machine, (lambda line: None) if as_json else console.say)

@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
         return _report_search(search, output)
     runs = [run for path in arguments.paths for run in locate.runs(path, Wanted(logs=True))]
     folders = list({run.path.resolve(): run for run in runs}.values())
-    from harness.evidence import report
+    from harness.evidence.reports import report
 
     report.write(folders, output)
     console.say(f"Wrote {output}, with {console.count(len(folders), 'run')}.")
@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _report_search(search: SearchFolder, output: Path) -> int:
-    from harness.evidence import search_report
+    from harness.evidence.reports import search_report
 
     standings = halving.read(search)
     search_report.write(standings, str(search), output)

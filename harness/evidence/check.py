@@ -9,8 +9,8 @@ import numpy as np
 
 from harness.checkpoint import frozen, in_mirror, store
 from harness.checkpoint.manifest import Damaged, Manifest
-from harness.evidence import curves
-from harness.evidence.curves import Curves, Series
+from harness.evidence.reports import curves
+from harness.evidence.reports.curves import Curves, Series
 from harness.metrics import epochs, keys, media_index, rows
 from harness.record import code_record, history, mirror_progress, recipe
 from harness.record.folder import RunFolder

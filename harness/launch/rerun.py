@@ -35,8 +35,8 @@ from harness.runtime.errors import InputError, RunError
 from harness.runtime.hardware import devices
 from harness.runtime.heartbeat import Heartbeat
 from harness.runtime.ranks import Ranks
-from harness.script import sandbox
 from harness.script.control import ScratchRun
+from harness.script.isolation import sandbox
 from harness.script.wanted_run import WantedRun, copy_checkpoint
 
 _SANDBOX_HINT = (

@@ -77,7 +77,7 @@ def directions_for(folder: RunFolder, settings: Mapping[str, Any], ranks: int) -
 
 def _redirected(directions: Directions, scratch: ScratchRun, settings: Mapping[str, Any]) -> Directions:
     """Point a `Run` away from its real folder: the wanted one at the rerun's folder, and any other at one beside it."""
-    from harness.script import sandbox  # which a script that trains for real does without
+    from harness.script.isolation import sandbox  # which a script that trains for real does without
 
     real = directions.folder
     is_wanted = WantedRun(**scratch.wanted).matches(real, directions.place["number"], settings)

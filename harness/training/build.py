@@ -21,13 +21,13 @@ from harness.runtime.hardware import ipex
 from harness.runtime.heartbeat import Heartbeat
 from harness.runtime.ranks import Ranks
 from harness.training import build_model, build_optimizer, dry_run, ema
-from harness.training.eval_weights import EvalWeights, has_modes
-from harness.training.evaluation import Evaluator
+from harness.training.evaluating.eval_weights import EvalWeights, has_modes
+from harness.training.evaluating.evaluation import Evaluator
+from harness.training.evaluating.metric_objects import MetricObjects
 from harness.training.inputs import datasets
 from harness.training.inputs.description import Description, Inherited
 from harness.training.inputs.micro_batches import MicroBatching
 from harness.training.inputs.splits import Splits
-from harness.training.metric_objects import MetricObjects
 from harness.training.parallel import strategies
 from harness.training.schedules import Plan, Schedules
 from harness.training.step import Objective, StepOptions, TrainStep

@@ -149,7 +149,7 @@ class Trainer:
         self._samples = None
         has_samples = callable(getattr(self.task, "samples", None)) or isinstance(self.task, tasks.Gan | tasks.CausalLm)
         if has_samples and config.eval.samples:
-            from harness.training.samples import Samples  # which other tasks never import
+            from harness.training.evaluating.samples import Samples  # which other tasks never import
 
             self._samples = Samples(self.evaluator, is_sharded=config.strategy == "fsdp")
 

@@ -8,13 +8,13 @@ from accelerators import REAL, having, needs_sim
 from support import harness, refused
 
 BRIEF = [
-    ("faults.set_constant", "harness.evidence.throughput.SECONDS", 0),
-    ("faults.set_constant", "harness.evidence.throughput.SIZE_ELSEWHERE", 32),
-    ("faults.set_constant", "harness.evidence.throughput.BATCH", 2),
+    ("faults.set_constant", "harness.evidence.doctor.throughput.SECONDS", 0),
+    ("faults.set_constant", "harness.evidence.doctor.throughput.SIZE_ELSEWHERE", 32),
+    ("faults.set_constant", "harness.evidence.doctor.throughput.BATCH", 2),
 ]
 FP32_MLP = [
     ("faults.set_constant", "harness.runtime.hardware.capabilities.DTYPES", {"fp32": None}),
-    ("faults.set_constant", "harness.evidence.selftest.MODELS", {"MLP": ("experiment=mlp_cifar10",)}),
+    ("faults.set_constant", "harness.evidence.doctor.selftest.MODELS", {"MLP": ("experiment=mlp_cifar10",)}),
 ]
 
 

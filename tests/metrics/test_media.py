@@ -14,11 +14,13 @@ import torch
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from harness import Histogram, Image, InputError, Text
-from harness.evidence import check, report
+from harness.evidence import check
+from harness.evidence.reports import report
 from harness.metrics.media_log import MediaLog
 from harness.record import mirror_progress
 from harness.record.folder import RunFolder
-from harness.training import builtin_samples, tasks
+from harness.training import tasks
+from harness.training.evaluating import builtin_samples
 
 from support import PROJECT, TINY, Command, assert_same, flip_bit, harness, seams, tiny, wait_until, waiting_process
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.script import sandbox
+from harness.script.isolation import sandbox
 
 from support import contents, python
 

@@ -12,8 +12,8 @@ from harness.data.order import in_order
 from harness.data.sources import DatasetSource
 from harness.metrics.progress import metrics_text
 from harness.runtime.ranks import Ranks
+from harness.training.evaluating.metric_objects import MetricObjects
 from harness.training.inputs.splits import Split
-from harness.training.metric_objects import MetricObjects
 from harness.training.tasks import Classify, Regress
 
 from support import assert_same, column, harness, manifest, rows

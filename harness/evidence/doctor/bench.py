@@ -9,9 +9,8 @@ from pathlib import Path
 
 import torch
 
-from harness.evidence import selftest, throughput
-from harness.evidence.doctor import workloads
-from harness.evidence.selftest import Job, Machine
+from harness.evidence.doctor import selftest, throughput, workloads
+from harness.evidence.doctor.selftest import Job, Machine
 from harness.launch.rerun import Rerun
 from harness.launch.scratch import AfterStep
 from harness.launch.supervision.supervisor import Supervisor

@@ -6,11 +6,10 @@ import torch
 import torch.nn.functional as F
 
 from harness.checkpoint import store
-from harness.evidence import selftest
-from harness.evidence.doctor import resumes
+from harness.evidence.doctor import resumes, selftest
 from harness.evidence.doctor.bench import SMALL_MLP, Bench
 from harness.evidence.doctor.results import Finding
-from harness.evidence.selftest import Job
+from harness.evidence.doctor.selftest import Job
 from harness.training.trainer import Trainer
 
 FAULT_AFTER = selftest.KILL_AFTER

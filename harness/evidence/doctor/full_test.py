@@ -22,12 +22,11 @@ from pathlib import Path
 
 import torch
 
-from harness.evidence import selftest
 from harness.evidence.doctor import bench as recipes
-from harness.evidence.doctor import faults, resumes, timings
+from harness.evidence.doctor import faults, resumes, selftest, timings
 from harness.evidence.doctor.bench import Bench, Sizes
 from harness.evidence.doctor.results import Finding, Report, Result
-from harness.evidence.selftest import Machine
+from harness.evidence.doctor.selftest import Machine
 from harness.launch import process
 from harness.record.ending import cause_of_exit, ending_of
 from harness.runtime import console

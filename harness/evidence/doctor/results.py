@@ -5,7 +5,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from harness.evidence.selftest import Check, Machine
+from harness.evidence.doctor.selftest import Check, Machine
 from harness.runtime import console
 
 Verdict = Literal["passed", "measured", "not applicable", "failed", "not run"]

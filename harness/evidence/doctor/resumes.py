@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 
-from harness.evidence import selftest
 from harness.evidence.doctor import own_script as script
+from harness.evidence.doctor import selftest
 from harness.evidence.doctor.bench import SMALL_MLP, Bench
 from harness.evidence.doctor.results import Finding
-from harness.evidence.selftest import Job
+from harness.evidence.doctor.selftest import Job
 from harness.launch.rerun import Rerun, Script
 from harness.runtime.errors import InputError, RunError
 from harness.runtime.hardware import devices

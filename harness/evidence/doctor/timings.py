@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from harness.checkpoint import store
-from harness.evidence import selftest, throughput
+from harness.evidence.doctor import selftest, throughput
 from harness.evidence.doctor.bench import Bench, resnet50
 from harness.evidence.doctor.results import Finding
-from harness.evidence.throughput import PlainLoop, Steps
+from harness.evidence.doctor.throughput import PlainLoop, Steps
 from harness.runtime.errors import RunError
 from harness.runtime.hardware import devices
 from harness.training.trainer import Trainer

@@ -102,7 +102,7 @@ def _chart(true: np.ndarray, predicted: np.ndarray) -> Markup | None:
     import matplotlib  # only quantities need it, and it takes a while to import
     from matplotlib.figure import Figure
 
-    from harness.evidence import charts
+    from harness.evidence.reports import charts
 
     finite = np.flatnonzero(np.isfinite(true) & np.isfinite(predicted))
     if not len(finite):

@@ -8,7 +8,8 @@ from pathlib import Path
 import matplotlib
 from markupsafe import Markup
 
-from harness.evidence import charts, pages, search_chart, search_tables
+from harness.evidence import pages, search_tables
+from harness.evidence.reports import charts, search_chart
 from harness.record.search.halving import Standings
 from harness.runtime import console, files
 

@@ -13,8 +13,8 @@ import torch
 from harness.config.compose import Composer
 from harness.config.schema import Config
 from harness.config.settings import override
-from harness.evidence import throughput
 from harness.evidence.compare import Trace, compare
+from harness.evidence.doctor import throughput
 from harness.launch import process
 from harness.launch.rerun import Rerun
 from harness.launch.supervision.forked_child import ForkedChild

@@ -17,15 +17,15 @@ from pathlib import Path
 from typing import Any
 
 from harness.runtime import user_code
-from harness.script import landlock, redirects
-from harness.script.overlay import Overlay
+from harness.script.isolation import landlock, redirects
+from harness.script.isolation.overlay import Overlay
 
 VARIABLE = "HARNESS_SANDBOX"  # the scratch folder, under which the script may write
 
 # Python would print an exception from `sitecustomize` and go on, so the script would run unprotected.
 _SITECUSTOMIZE = """\
 try:
-    from harness.script import sandbox
+    from harness.script.isolation import sandbox
 
     sandbox.enter()
 except BaseException:

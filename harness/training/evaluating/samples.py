@@ -10,8 +10,9 @@ from harness.checkpoint import generators
 from harness.metrics.media import Media
 from harness.runtime import console, seeding
 from harness.runtime.hardware import capabilities, devices
-from harness.training import builtin_samples, dry_run, tasks
-from harness.training.evaluation import Evaluator
+from harness.training import dry_run, tasks
+from harness.training.evaluating import builtin_samples
+from harness.training.evaluating.evaluation import Evaluator
 
 Draw = Callable[[Any, Any], Any]  # from a model and a batch to media by name
 

@@ -9,8 +9,9 @@ import matplotlib
 from markupsafe import Markup
 
 from harness.config.settings import Settings
-from harness.evidence import charts, curves, gallery, pages, tables
-from harness.evidence.charts import Drawn
+from harness.evidence import pages, tables
+from harness.evidence.reports import charts, curves, gallery
+from harness.evidence.reports.charts import Drawn
 from harness.record import status
 from harness.record.folder import RunFolder
 from harness.runtime import console, files

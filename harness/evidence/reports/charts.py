@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
-from harness.evidence.curves import Curves, Series
+from harness.evidence.reports.curves import Curves, Series
 from harness.metrics import keys
 from harness.record.status import Status, rank
 from harness.runtime import console

@@ -20,10 +20,10 @@ from harness.runtime.hardware import capabilities, devices, refusals
 from harness.runtime.heartbeat import Heartbeat
 from harness.runtime.seeding import Seeder
 from harness.training import dry_run
-from harness.training.eval_weights import EvalWeights
+from harness.training.evaluating.eval_weights import EvalWeights
+from harness.training.evaluating.metric_objects import MetricObjects
 from harness.training.inputs.micro_batches import MicroBatching
 from harness.training.inputs.splits import Splits
-from harness.training.metric_objects import MetricObjects
 from harness.training.schedules import Plan
 from harness.training.step import StepOptions
 from harness.training.tasks import Padded, TaskModule

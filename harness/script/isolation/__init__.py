@@ -1,0 +1,1 @@
+"""This package keeps a script that is run again from changing the user's files."""
