@@ -319,6 +319,8 @@ class ScriptLoop:
             console.say(f"The script left its loop at step {core.step}. Ask for more epochs to go on.")
         else:
             core.notes.left_early = None
+            if core.resumed and core.cursor.epoch >= count:
+                console.say("The run has finished already. Ask for more epochs, or name another folder for a new run.")
             while core.cursor.epoch < count:
                 epoch = core.cursor.epoch
                 seeder.reseed(epoch)
