@@ -4,6 +4,8 @@ import shutil
 import signal
 from pathlib import Path
 
+import pytest
+
 from support import (
     ROOT,
     Command,
@@ -32,6 +34,7 @@ def kill_after(command, run, step):
     command.ends(-signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_the_own_loop_example_survives_a_kill():
     harness(ROOT / "examples/own_loop.py")
     shutil.move("runs/own_loop", "straight")
@@ -40,6 +43,7 @@ def test_the_own_loop_example_survives_a_kill():
     assert_same("runs/own_loop", "straight")
 
 
+@pytest.mark.slow
 def test_the_own_project_example_survives_a_kill():
     shutil.copytree(ROOT / "examples/own_project", ".", dirs_exist_ok=True)
     train = ("train", "--config-dir", "conf", "experiment=spirals")

@@ -73,6 +73,7 @@ def test_lora(monkeypatch):
     assert column("in4") == pytest.approx(column("in1"), rel=1e-5)
 
 
+@pytest.mark.long
 def test_a_table_swept_over_seeds():
     sweep = (*example("table", "wine"), "-m", "seed=0,1,2", "optimizer.lr=0.001,0.01", "checkpoint.every_steps=10")
     harness("make_data.py")

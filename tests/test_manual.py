@@ -68,7 +68,7 @@ def runs_in_tensorboard(arguments):
             server.kill()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_tutorial_runs_as_it_is_written():
     write_cifar10(each=256)  # ten steps an epoch
     said = ""

@@ -65,6 +65,7 @@ def test_a_newer_format_is_refused_by_name():
 
 
 @pytest.mark.parametrize("how", ["kill", "fail"])
+@pytest.mark.slow
 def test_a_save_can_be_interrupted_at_each_of_its_file_operations(how, straight):
     options, interrupted = ("checkpoint.keep_last=1", "checkpoint.keep_best=0", "recovery.enabled=false"), []
     tiny("start", *options, "trainer.stop_at=5")
@@ -98,6 +99,7 @@ def test_a_run_is_saved_pruned_set_aside_and_resumed_without_chmod_or_a_folders_
     assert_same("run", straight())
 
 
+@pytest.mark.slow
 def test_without_a_folders_rename_a_kill_at_any_operation_leaves_each_checkpoint_whole_or_absent(straight):
     options = ("checkpoint.keep_last=1", "checkpoint.keep_best=0", "recovery.enabled=false")
     tiny("start", *options, "trainer.stop_at=5")

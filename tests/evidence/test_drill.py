@@ -11,17 +11,20 @@ def test_a_drill_passes_a_sound_configuration_and_leaves_nothing():
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_a_drill_tells_an_unseeded_generator():
     found = harness("drill", *TINY, "data.train._target_=mine.Unseeded", "--json", status=1).json
     assert (found["verdict"], found["step"]) == ("not repeatable", 1) and "default_rng" in found["cause"]
 
 
+@pytest.mark.slow
 def test_a_drill_tells_and_names_a_counter_outside_the_state_dict():
     text = harness("drill", *TINY, "model._target_=mine.Counting", status=1).text
     assert "Repeatable, but not resumable" in text and "Likely cause: model.seen changes" in text
     assert re.search(r"at step \d+, the state differs in model/body.0.weight", text)
 
 
+@pytest.mark.slow
 def test_a_drill_crosses_two_ends_of_long_epochs_and_an_evaluation_and_says_so():
     long_epochs = ("data.train.count=4000", "eval.every_steps=1000")
     coverage = harness("drill", *TINY, *long_epochs, "--json").json["coverage"]
@@ -29,6 +32,7 @@ def test_a_drill_crosses_two_ends_of_long_epochs_and_an_evaluation_and_says_so()
     assert coverage["not_covered"] == ["whatever happens only after step 40"]
 
 
+@pytest.mark.slow
 def test_a_drill_of_few_steps_has_shorter_epochs():
     text = harness("drill", *TINY, "data.train.count=4000", "trainer.stop_at=9").text
     assert "with epochs of at most 3 batches, and resumes from an epoch's end (3, 6)" in text

@@ -101,7 +101,7 @@ def in_background(*words, **environment):
     return subprocess.Popen(command, env={**os.environ, **environment}, start_new_session=True)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_joblib_runs_jobs_side_by_side_and_ctrl_c_saves_them_all(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     sweep = (*GRID, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "trainer.epochs=40", "resume=auto")

@@ -13,6 +13,7 @@ def play(*options):
     assert "Failed: none" in text and "resume from the mirror's checkpoint" in text
 
 
+@pytest.mark.slow
 def test_no_sequence_loses_anything_on_a_drive():
     play("--sequences=8")
 

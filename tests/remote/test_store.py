@@ -75,7 +75,7 @@ def test_a_run_starts_in_an_outage_and_catches_up_after_it(minio):
     train("run", minio, "trainer.stop_at=3").ends()
     minio.stop()
     command = train("run", minio, FAULTS="wait@12")
-    waiting_process()
+    waiting_process(), wait_until(lambda: progress("run").get("problem"))
     minio.start()
     wait_until(lambda: progress("run")["step"] == 10)
     Path("waiting").unlink()
@@ -94,7 +94,7 @@ def test_a_stop_signal_to_the_whole_job_uploads_before_it_exits(minio):
 
 def test_a_stop_signal_saves_locally_and_gives_up_on_a_frozen_store(minio):
     command = train("run", minio, FAULTS="wait@8")
-    waiting_process(), wait_until(lambda: progress("run").get("step") == 5)
+    waiting_process(), wait_until(lambda: progress("run").get("step") == 7)  # the best step, at the epoch's end
     with minio.frozen():
         os.killpg(command.pid, signal.SIGTERM)
         Path("waiting").unlink()

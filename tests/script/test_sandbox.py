@@ -66,7 +66,7 @@ def test_a_write_that_goes_around_the_view_is_refused(sandboxed):
 def test_another_program_cannot_change_a_file(sandboxed, confined):
     if not confined:  # as on a system without Landlock
         startup = Path(sandboxed[sandbox.VARIABLE], "site/sitecustomize.py")
-        disable = "from harness.script import landlock\nlandlock.forbid_writes_outside = lambda folders: False\n"
+        disable = "from harness.script.isolation import landlock\nlandlock.forbid_writes_outside = lambda _: False\n"
         startup.write_text(disable + startup.read_text())
     Path("remove.py").write_text("import subprocess; subprocess.run(['rm', '-f', 'kept'], check=True)")
     python("remove.py", status=1, **sandboxed)

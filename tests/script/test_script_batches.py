@@ -11,7 +11,8 @@ import loops
 from support import PROJECT, assert_same, column, harness, rows, seams, tiny
 
 LOOPS = PROJECT / "loops.py"
-REAL = [pytest.param(kind, marks=pytest.mark.slow) for kind in ("parquet", "shuffled parquet", "webdataset")]
+REAL = [pytest.param("webdataset", marks=pytest.mark.slow)]
+REAL += [pytest.param(kind, marks=pytest.mark.long) for kind in ("parquet", "shuffled parquet")]
 
 
 def loaded():

@@ -50,6 +50,7 @@ def test_the_table_has_at_least_forty_shapes():
 
 
 @pytest.mark.parametrize("shape", shapes.EXACT)
+@pytest.mark.slow
 def test_a_sound_shape_resumes_with_equal_bits_and_proves_it(shape):
     said = harness(SHAPES, shape, "straight").text
     for interruption in INTERRUPTIONS.values():
@@ -66,6 +67,7 @@ def test_a_sound_shape_resumes_with_equal_bits_and_proves_it(shape):
 
 
 @pytest.mark.parametrize("shape", shapes.FLAGGED)
+@pytest.mark.slow
 def test_an_unsound_shape_is_exact_by_luck_or_is_called_broken_or_refused_with_the_cause(shape):
     causes = shapes.FLAGGED[shape][1]
     straight = Command(SHAPES, shape, "straight")

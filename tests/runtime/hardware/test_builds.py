@@ -132,7 +132,7 @@ def write_wheel(folder, name, version):
     (folder / name / "index.html").write_text(f'<a href="{path.name}">{path.name}</a>')
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_install_replaces_a_wrong_build_of_the_same_version_and_keeps_a_right_one(programs):
     for build in ("cpu", "xpu"):
         write_wheel(Path("index", build), "torch", f"2.9.0+{build}")
