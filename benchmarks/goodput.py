@@ -71,6 +71,7 @@ def measure(argv, supervised, period):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cifar10", type=os.path.abspath, required=True)
+    parser.add_argument("--only", choices=["harness", "Lightning"], help="leave the other out")
     parser.add_argument("--repeats", type=int, default=2)
     parser.add_argument("--lightning-seconds", type=float, default=1, help="between its checkpoints")
     parser.add_argument("--be-lightning", action="store_true", help=argparse.SUPPRESS)
@@ -85,6 +86,8 @@ def main():
     peer.append(f"--lightning-seconds={options.lightning_seconds}")
     for _ in range(options.repeats):
         for name, argv in {"harness": own, "Lightning": peer}.items():
+            if options.only not in (None, name):
+                continue
             alone, _ = measure(argv, argv is own, None)
             killed, kills = measure(argv, argv is own, PERIOD)
             print(f"{name}: {alone:.1f} s alone, {killed:.1f} s with {kills} kills: {alone / killed:.1%}", flush=True)
