@@ -82,6 +82,10 @@ def leads_to(earlier: Manifest, its_folder: RunFolder, later: Manifest, later_fo
     starts = {number: start for number, start in starts_of(later_folder).items() if number <= later.attempt}
     if saver and earlier.attempt in starts:
         return starts[earlier.attempt] == saver and not is_abandoned(earlier.step, earlier.attempt, starts)
+    # The first attempt made the run's id, so it needs no history to be told from another machine's.
+    is_of_first_attempt = earlier.attempt == 1 and earlier.notes.run and earlier.notes.run == later.notes.run
+    if is_of_first_attempt and starts.keys() >= set(range(2, later.attempt + 1)):
+        return not is_abandoned(earlier.step, earlier.attempt, starts)
     # A history does not know that attempt, perhaps through damage. The curve can tell as well.
     return is_curve_of(earlier, rows.lines(later_folder.metrics))
 

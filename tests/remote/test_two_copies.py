@@ -11,6 +11,7 @@ import pytest
 from support import (
     TINY,
     Command,
+    assert_equal_tensors,
     assert_same,
     contents,
     flip_bit,
@@ -20,6 +21,7 @@ from support import (
     rows,
     seams,
     status,
+    tensors,
     tiny,
     wait_until,
     waiting_process,
@@ -98,6 +100,15 @@ def test_a_damaged_config_and_history_in_the_mirror_cost_nothing(paused, url):
     tiny("elsewhere", paused)
     harness("check", "elsewhere"), harness("check", url)
     assert {0, 5, 10} <= set(status(url)["checkpoints"])
+
+
+def test_a_folder_without_its_history_is_not_taken_for_diverged_from_a_mirror_without_its_curve(paused, url, straight):
+    tiny("elsewhere", paused, "checkpoint.keep_last=1", "checkpoint.keep_best=0", "trainer.stop_at=18")
+    assert 12 not in status(url)["checkpoints"], "or the two copies would share a checkpoint"
+    part_of("metrics.jsonl").unlink()
+    Path("run/attempts.jsonl").unlink()
+    assert "from step 18" in tiny("run", paused).text
+    assert_equal_tensors(tensors("run"), tensors(straight()))
 
 
 def test_a_finished_runs_command_mends_the_mirror_and_otherwise_writes_nothing(paused, url):
