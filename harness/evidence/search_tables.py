@@ -41,7 +41,9 @@ def summary(standings: Standings) -> list[str]:
         lines.append(f"Trained {trained:,} steps. Pruning saved none.")
     if best := standings.best:
         title = "The winner" if standings.winner else "The best so far"
-        lines.append(f"{title} is {best.run}, with {best.curve.monitor} {best.score:.4g}.")
+        step = next(step for step, value in best.curve.evaluations.items() if value == best.score)
+        when = f" at step {step}" if step < best.curve.step else ""
+        lines.append(f"{title} is {best.run}, with {best.curve.monitor} {best.score:.4g}{when}.")
     return lines
 
 

@@ -117,7 +117,8 @@ def describe_coverage(compared: Iterable[str], left_out: Iterable[str]) -> str:
 
 def numerics_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
     """List how two attempts' numerics differ. A key that only one has, such as a module it imported, is no change."""
-    shared = [key for key in new if key in old]
+    # multiprocessing gives the script a second name, under which the same edit would be listed again.
+    shared = [key for key in new if key in old and key != "source of __mp_main__"]
     changes = compare_flat({key: old[key] for key in shared}, {key: new[key] for key in shared})
     return [change.key if change.key.startswith("source of") else str(change) for change in changes]
 

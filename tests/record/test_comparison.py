@@ -42,3 +42,9 @@ def test_each_reason_for_other_bits_is_given_once():
     loose = {**now, "trainer.deterministic": False}
     assert reasons_bits_may_differ([loose], loose) == ["trainer.deterministic is false"]
     assert reasons_bits_may_differ([{}], now) == ["the numerics of an attempt are not on record"]
+
+
+def test_an_edited_script_is_one_reason_though_it_has_two_names():
+    before = {"trainer.deterministic": True, "source of __main__": "a", "source of __mp_main__": "a"}
+    now = {**before, "source of __main__": "b", "source of __mp_main__": "b"}
+    assert reasons_bits_may_differ([before], now) == ["source of __main__"]

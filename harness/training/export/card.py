@@ -108,7 +108,8 @@ def _outputs(about: dict[str, Any], preprocessing: dict[str, Any]) -> str:
         return "The output has the logits of the next token at each position. A prediction is the text's next token."
     if about["predicts"] == "classes" and preprocessing["classes"]:
         names = _names(preprocessing["classes"])
-        return f"The outputs are the logits of these classes, in the order of `preprocessing.json`: {names}."
+        column = f" of {_code(preprocessing['table']['target'])}" if "table" in preprocessing else ""
+        return f"The outputs are the logits of these classes{column}, in the order of `preprocessing.json`: {names}."
     if about["predicts"] == "classes":
         return "The outputs are the logits of the classes, by number. The run's data did not name them."
     if "table" in preprocessing:

@@ -1,6 +1,7 @@
 """`search`, and the commands that read a search's folder."""
 
 import contextlib
+import dataclasses
 import os
 import random
 import shlex
@@ -13,6 +14,7 @@ import pytest
 import safetensors.torch
 
 import harness as package
+from harness.evidence import search_tables
 from harness.record.search import halving
 from harness.record.search.plan import SearchFolder
 
@@ -158,6 +160,13 @@ def test_status_and_report_show_the_ranking(searched):
     page = Path("report.html").read_text()
     assert f"best: {winner.trial.name}" in page and page.count("<td>pruned</td>") == 3
     assert ">optimizer.lr</text>" in page and "opacity: 0.35" in page
+
+
+def test_the_winners_line_gives_the_step_of_a_score_that_is_not_its_last(searched):
+    winner = searched.winner
+    peaked = dataclasses.replace(winner.curve, evaluations={7: 0.5, 14: 0.25, 21: 0.75})
+    trials = [dataclasses.replace(winner, curve=peaked), *searched.trials[1:]]
+    assert search_tables.summary(dataclasses.replace(searched, trials=trials))[-1].endswith("val/loss 0.25 at step 14.")
 
 
 @pytest.mark.parametrize("as_sweep", [False, True])

@@ -17,12 +17,12 @@ import torch
 import harness as package
 from harness.data.builtin import folders
 from harness.runtime.errors import InputError, RunError
-from harness.training.export import compare, destination, graphs, reference
+from harness.training.export import card, compare, destination, graphs, reference
 from harness.training.export.standalone import predict
 from harness.training.saved import inference
 
 import handed_over
-from support import ROOT, contents, harness, python, refused, rows, tiny
+from support import ROOT, Command, contents, harness, python, refused, rows, tiny
 
 needs_onnx = pytest.mark.skipif(not importlib.util.find_spec("onnxruntime"), reason="needs the extra `onnx`")
 
@@ -62,12 +62,12 @@ def test_onnx_labels_raw_images_as_predict_does_without_harness_or_torch(tmp_pat
         assert (line["file"], line["prediction"]) == (wanted["file"], wanted["prediction"])
         assert float(line["p(cat)"]) == pytest.approx(float(wanted["p(cat)"]), abs=1e-5)
 
-    card = Path("out put/README.md").read_text()
-    assert "`work/run` at step 12" in card
-    assert float(re.search(r"`val/loss` \| (\S+)", card)[1]) == pytest.approx(rows("run")[-1]["val/loss"], rel=1e-5)
-    assert f"`{handed_over.MARKUP}`" in card
+    readme = Path("out put/README.md").read_text()
+    assert "`work/run` at step 12" in readme
+    assert float(re.search(r"`val/loss` \| (\S+)", readme)[1]) == pytest.approx(rows("run")[-1]["val/loss"], rel=1e-5)
+    assert f"`{handed_over.MARKUP}`" in readme
     Path("out put/photos").symlink_to(images)
-    assert "0.png dog" in without(["harness", "torch"], re.search("```python(.*?)```", card, re.S)[1], "out put")
+    assert "0.png dog" in without(["harness", "torch"], re.search("```python(.*?)```", readme, re.S)[1], "out put")
 
     # The comparison notices a preprocessing that is slightly off, and class names in another order.
     run = inference.trained("run", False, False, "cpu")
@@ -100,6 +100,9 @@ def test_pt2_reads_a_table_by_its_columns_names_and_needs_no_training_data():
     values = [float(line["prediction"]) for line in expected]
     assert [line["prediction"] for line in exported] == pytest.approx(values, rel=1e-6)
 
+    printed = Command("out/predict.py", "new.csv", PYTHONPATH=str(Path("out").absolute())).ends().text
+    assert "\nWarning: town has unknown values" in printed and "UserWarning" not in printed
+
     bad_tables = {"town\nKöln\n": "names all", 'town;area\n"Köln;1\nKöln;2\n': "quotes", "town;area\nKöln;big\n": "big"}
     for table, complaint in bad_tables.items():
         Path("bad.csv").write_text(table)
@@ -124,6 +127,12 @@ def test_own_model_at_a_recomputed_step_keeps_its_keywords_and_outputs():
         outputs = model(image=images.numpy())
         assert outputs.keys() == expected.keys()
         assert all(np.array_equal(outputs[name], expected[name].detach()) for name in outputs)
+
+
+def test_the_card_of_a_table_names_the_column_whose_classes_are_predicted():
+    about = {"predicts": "classes"}
+    preprocessing = {"classes": ["red", "white"], "table": {"target": "colour"}}
+    assert "these classes of `colour`" in card._outputs(about, preprocessing)
 
 
 def test_a_model_that_cannot_be_traced_gets_a_short_error_and_leaves_nothing():

@@ -308,6 +308,7 @@ def main() -> None:
     parser.add_argument("--decimal", choices=[".", ","], help="the decimal mark of CSV files")
     writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
     arguments = parser.parse_args()
+    warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
     try:
         for number, line in enumerate(Model(arguments.encoding, arguments.decimal).predict(arguments.paths)):
             del line["output"]
