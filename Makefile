@@ -68,6 +68,9 @@ reference: .venv/installed
 	.ci/windows-python .venv-windows
 	touch $@
 
+.venv-python:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --channel conda-forge python=3.11
+
 .venv-minio:
 	micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --channel conda-forge minio-server
 

@@ -69,7 +69,7 @@ def test_checkpoints_pass_both_ways_between_ipex_and_a_newer_torch(optimizer, st
     assert other != sys.executable
     train = ("-m", "harness", "train", *TINY, *recipe, "run.dir=run", "resume=auto")
     python(*train, "trainer.stop_at=6", executable=other)
-    text = tiny("run", *recipe, "ipex=true", "trainer.stop_at=13").text
+    text = python(*train, "ipex=true", "trainer.stop_at=13")  # unlike a forked command, this imports IPEX itself
     assert f"-> {importlib.metadata.version('torch')}" in text
     python(*train, executable=other)
     assert seams("run") == ["close"] * 2
