@@ -16,7 +16,13 @@ BEST = record(
         "step": count,
     }
 )
-CURVE = record({"since": count, "digest": lambda value: shapes.integer(value) and 0 <= value < 2**64})
+
+
+def _digest(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**64
+
+
+CURVE = record({"since": count, "digest": _digest}, {"with_own_row": _digest})
 
 _SCORES = dict_of(number)
 _FILE = record({"bytes": count, "checksum": text})

@@ -15,7 +15,8 @@ class Binding:
 
     run: str | None = None  # an id, which attempts.jsonl has too
     recipe: dict[str, Any] = field(default_factory=dict)
-    curve: dict[str, int] | None = None  # a digest of the rows after the step `since`, and before this one's
+    # A `digest` of the rows after the step `since` and before this one's. `with_own_row` includes this one's.
+    curve: dict[str, int] | None = None
     media: int = 0  # how many entries media.jsonl had
 
 

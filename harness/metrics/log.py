@@ -37,10 +37,12 @@ class MetricsLog:
         clock: Callable[[], float] = time.monotonic,
         digest: int | None = None,
         data_remedy: str | None = None,
+        whole_digest: int | None = None,
     ) -> None:
         """Open the curve at `path` for appending. `on_row` is called with each row once it is written.
 
         `digest` covers the file's rows before its last one. Without it, the running digest covers only new rows.
+        `whole_digest` covers the last row too, as it was written. It is given only if that row has been damaged since.
         `data_remedy` is said once if the steps spend much of their time waiting for data.
         """
         self._path = path
@@ -53,6 +55,7 @@ class MetricsLog:
         self.last: Row = {}
         self.digest = digest or 0  # without the last row, which may yet be amended
         self._last_line = b"" if digest is None else rows.last_line(path)
+        self._digest_with_lost_row = whole_digest
         self._waiting: list[tuple[float, Row]] = []  # rows whose values may still be on the device
         self._unviewed: list[tuple[float, Row]] = []  # rows that TensorBoard and the terminal have yet to get
         self._last_row_at = self._fetched = clock()
@@ -87,6 +90,7 @@ class MetricsLog:
             if not math.isfinite(sum(row.values())):
                 _raise_if_diverged(row)
             self.digest = self.whole_digest()
+            self._digest_with_lost_row = None
             self._last_line = rows.encode(row)
             self._file.write(self._last_line)
             self.epochs.add(row, added_at - self._last_row_at)
@@ -111,7 +115,7 @@ class MetricsLog:
 
     def whole_digest(self) -> int:
         """Return the digest of the rows so far, the last one included."""
-        return rows.chained(self.digest, self._last_line)
+        return self._digest_with_lost_row or rows.chained(self.digest, self._last_line)
 
     def end_epoch(self, epoch: int) -> None:
         """Write the waiting rows, and then the epoch's line in epochs.csv."""

@@ -83,6 +83,7 @@ class Attempt:
             Progress(start.step, total, options.host.is_users) if options.log.progress else None,
             self._on_row,
             digest=notes.curve["digest"] if notes.curve and start.step > self._digest_since else None,
+            whole_digest=takeover.digest_if_row_is_damaged(folder, resumed, earlier) if resumed else None,
             data_remedy=options.host.data_remedy,
         )
 
@@ -206,7 +207,7 @@ class Attempt:
         """Put into a checkpoint's notes what ties it to this run's history and curve."""
         self._append()
         notes.run = self._run_id
-        notes.curve = {"since": self._digest_since, "digest": self.log.digest}
+        notes.curve = {"since": self._digest_since, "digest": self.log.digest, "with_own_row": self.log.whole_digest()}
         notes.media = self._media.count if self._media else 0
         notes.epoch = dict(self.log.epochs.totals)
         notes.loss = self.log.last.get(keys.LOSS)

@@ -8,12 +8,12 @@ from typing import Any
 from harness.checkpoint import frozen
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.policy import Crashes
-from harness.metrics import rows
+from harness.metrics import keys, rows
 from harness.record import comparison, history, recipe
 from harness.record.folder import RunFolder
 from harness.record.history import AttemptRecord
 from harness.run import overlap, seam
-from harness.runtime import console
+from harness.runtime import console, files
 
 RECENT_ATTEMPTS = 10  # the rate of crashes is taken from this many
 
@@ -47,6 +47,41 @@ def name_damaged_files(folder: RunFolder, resumed: Manifest, earlier: Sequence[A
         console.warn(
             f"{folder.attempts} lacks the attempt that saved step {resumed.step}. It is missing, or not this run's."
         )
+
+
+def digest_if_row_is_damaged(folder: RunFolder, resumed: Manifest, earlier: Sequence[AttemptRecord]) -> int | None:
+    """If the row of the checkpoint's own step is damaged or missing, return the curve's digest as that row was written.
+
+    Going on from the row in the file would make later checkpoints vouch for the damage. The curve must have been
+    rolled back to the checkpoint already.
+    """
+    curve = resumed.notes.curve
+    if not curve or resumed.step <= curve["since"]:
+        return None
+    line = rows.last_line(folder.metrics)
+    row = files.parse_record(line) or {}
+    has_its_step = row.get("step") == resumed.step
+    if end := _digest_at_clean_end(resumed, earlier):
+        written: int | None = end["digest"]
+        is_sound = rows.chained(curve["digest"], line) == written
+    else:  # a script may have logged more to the row after the save, so only its step and its loss are certain
+        written = curve.get("with_own_row")
+        is_sound = has_its_step and resumed.notes.loss in (None, row.get(keys.LOSS))
+    if is_sound:
+        return None
+    if has_its_step:  # `seam_check` names a missing row
+        console.warn(f"In {folder.metrics}, the row of step {resumed.step} is not as it was written.")
+    return written
+
+
+def _digest_at_clean_end(resumed: Manifest, earlier: Sequence[AttemptRecord]) -> dict[str, int] | None:
+    """Return the digest of the whole curve that the last attempt recorded, if that ended cleanly at this checkpoint."""
+    if not earlier:
+        return None
+    last = earlier[-1]
+    saved_or_resumed_it = last.number == resumed.attempt or last.start_step == resumed.step
+    ended_there = last.state in ("finished", "stopped") and last.end_step == resumed.step
+    return last.curve if saved_or_resumed_it and ended_there else None
 
 
 def recent_crashes(attempts: Sequence[AttemptRecord]) -> Crashes:

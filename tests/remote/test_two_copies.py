@@ -111,6 +111,30 @@ def test_a_folder_without_its_history_is_not_taken_for_diverged_from_a_mirror_wi
     assert_equal_tensors(tensors("run"), tensors(straight()))
 
 
+@pytest.mark.parametrize("ending", ["pause", "kill"])
+def test_a_checkpoints_own_row_that_came_damaged_is_never_vouched_for_and_is_mended_later(url, ending):
+    mirror = f"run.mirror={url}"
+    if ending == "pause":
+        tiny("run", mirror, "trainer.stop_at=10")
+    else:
+        first = start("run", mirror, FAULTS="wait@12")
+        wait_until(lambda: progress().get("step") == 10)
+        first.end_group()
+        first.wait()
+    good_row = rows("run")[9]
+    # After a kill, only the row's step and loss are known from the checkpoint.
+    value = repr(good_row["train/lr" if ending == "pause" else "train/loss"]).encode()
+    parts = json.loads(newest_record().read_text())["files"]["metrics.jsonl"]
+    (part,) = (path for path in (Path("drive/store/parts", name) for name in parts) if value in path.read_bytes())
+    flip_bit(part, part.read_bytes().index(value) + 4)
+
+    assert "the row of step 10" in tiny("elsewhere", mirror, "trainer.stop_at=18").text
+    assert "metrics.jsonl is not as it was written" in harness("check", "elsewhere", status=1).text
+    tiny("run", mirror)
+    assert rows("run")[9] == good_row
+    harness("check", "run"), harness("check", url)
+
+
 def test_a_finished_runs_command_mends_the_mirror_and_otherwise_writes_nothing(paused, url):
     tiny("run", paused)
     before = contents("drive")
