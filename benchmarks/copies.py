@@ -1,6 +1,8 @@
 """Read and damage the two copies of a run without the harness's help, going by the documented formats alone."""
 
+import contextlib
 import json
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +18,13 @@ class Folder:
         self.url = self.path.as_uri()
 
     def read_all(self):
-        paths = (path for path in self.path.rglob("*") if path.is_file())
-        return {path.relative_to(self.path).as_posix(): path.read_bytes() for path in paths}
+        """Return each file's content by its name. A live run's uploader may remove its own files meanwhile."""
+        files = {}
+        for folder, _, names in os.walk(self.path):  # unlike rglob, this passes over a folder that has just gone
+            for path in (Path(folder, name) for name in names):
+                with contextlib.suppress(FileNotFoundError):
+                    files[path.relative_to(self.path).as_posix()] = path.read_bytes()
+        return files
 
     def write(self, name, content):
         (self.path / name).parent.mkdir(parents=True, exist_ok=True)
