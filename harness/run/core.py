@@ -259,7 +259,7 @@ class RunCore:
                 self.save()
             else:
                 stop = self._save_or_stop(mid_update, save)
-        self._seeder.reseed(self.step + 1)
+        self.seed_next_step()
         return stop
 
     def _save_or_stop(self, mid_update: bool, save: bool) -> Stop | None:
