@@ -2,6 +2,7 @@
 _kind_: cifar10
 url: https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz
 size: 32            # images are resized to this
+early_sizes: []     # the size of the images in each of the first epochs, such as [20, 24]
 crop: 4             # shift each training image by up to this many pixels
 padding: zeros      # or reflect: what a shift brings into view
 flip: true          # mirror half at random; alternate mirrors each image in every other epoch

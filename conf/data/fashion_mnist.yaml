@@ -2,6 +2,7 @@
 _kind_: fashion_mnist
 url: http://fashion-mnist.s3-website.eu-central-1.amazonaws.com
 size: 28            # images are resized to this
+early_sizes: []     # the size of the images in each of the first epochs, such as [20, 24]
 crop: 0             # shift each training image by up to this many pixels
 padding: zeros      # or reflect: what a shift brings into view
 flip: false         # mirror half at random; alternate mirrors each image in every other epoch

@@ -1,5 +1,5 @@
 # @package _global_
-# The quickest way to a good CIFAR-10 model on a CPU, after Keller Jordan's airbench. On a GPU: cifar10_fast_gpu.
+# A good CIFAR-10 model in ten epochs on a CPU, after Keller Jordan's airbench. On a GPU: cifar10_fast_gpu.
 defaults:
   - override /model: airbench
   - override /data: cifar10

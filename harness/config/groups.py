@@ -109,6 +109,7 @@ class Images(Data):
     flip: bool | Literal["alternate"] = setting()  # mirror half of the training images, or each in every other epoch
     mean: list[Number] = setting()  # subtracted from each channel
     std: list[Positive] = setting()  # each channel is then divided by this
+    early_sizes: list[Count] = setting(default_factory=list)  # the size of the images in each of the first epochs
 
 
 ImageSetting = Literal["size", "resize", "interpolation", "mean", "std"]

@@ -31,6 +31,11 @@ def _block(inputs: int, width: int) -> nn.Sequential:
     return nn.Sequential(layers)
 
 
+def smallest_side(blocks: int) -> int:
+    """Return the side of the smallest image that still has a pixel after the whitening layer and that many blocks."""
+    return 2**blocks + PATCH - 1
+
+
 class Airbench(nn.Module):
     """This classifier has a fixed whitening layer, one block for each of `widths`, and a linear head.
 

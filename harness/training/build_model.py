@@ -56,6 +56,19 @@ def _images_to_whiten(config: Config, data: Splits) -> torch.Tensor:
     return Split(data.train.source, data.train.chosen(mixed[:count])).first(count)[0]
 
 
+def warn_of_one_class_whitening(config: Config, task: tasks.Task, data: Splits) -> None:
+    """Warn if a new model's whitening layer was fitted to the first images, and those are all of one class."""
+    takes_first_images = kind_of(config.model) == "airbench" and not config.model.get("whiten_on")
+    if not takes_first_images or data.streams or not isinstance(task, tasks.Classify):
+        return
+    labels = tasks.target_of(data.train.first(_WHITENING_SAMPLES))
+    if (labels == labels[0]).all():
+        console.warn(
+            f"The whitening layer is fitted to the first {len(labels):,} training images, which are all of one class. "
+            "To fit it to a mixed sample, start a new run with model.whiten_on=5000"
+        )
+
+
 def _training_model(config: Config, data: Splits, description: Description) -> nn.Module:
     construct = functools.partial(model, config.model, description, data.root, config.seed, data.device)
     if not config.trainer.meta_init:

@@ -13,6 +13,7 @@ from harness.data import signature
 from harness.data.order import Batching
 from harness.metrics import rows
 from harness.metrics.best import monitored
+from harness.models import airbench
 from harness.record import recipe
 from harness.record.folder import RunFolder
 from harness.run.core import RunCore
@@ -115,6 +116,7 @@ def plan(config: Config, run: RunCore, batching: Batching, data: Splits) -> Plan
             raise InputError("data.train is a stream without __len__, so epochs give no length. Set trainer.max_steps.")
         run_plan = dataclasses.replace(run_plan, cursor=run.cursor)
     _check(config, run, run_plan, data)
+    _check_early_sizes(config, run_plan)
     return run_plan
 
 
@@ -149,6 +151,25 @@ def _check(config: Config, run: RunCore, plan: Plan, data: Splits) -> None:
     for setting, key in watched_metrics(config).items():
         if "val" not in data.named:
             raise InputError(f"{setting}={key} needs validation data. Add data.val_fraction=0.1.")
+
+
+def _check_early_sizes(config: Config, plan: Plan) -> None:
+    """Refuse `data.early_sizes` that the model cannot take, and warn if the run ends before it reaches `data.size`."""
+    sizes = config.data.get("early_sizes")
+    if not sizes:
+        return
+    model = kind_of(config.model)
+    if model in ("mlp", "gan"):
+        raise InputError(f"model={model} takes images of one size only. Set data.early_sizes=[].")
+    if model == "airbench" and min(sizes) < (smallest := airbench.smallest_side(len(config.model["widths"]))):
+        raise InputError(
+            f"data.early_sizes has {min(sizes)}, and the blocks of model.widths need at least {smallest} px. Raise it."
+        )
+    if plan.epoch_at(plan.total - 1) < len(sizes):
+        console.warn(
+            f"The run ends within the {len(sizes)} epochs of data.early_sizes, so it never trains at "
+            f"data.size={config.data['size']}, at which it is evaluated. Shorten that list, or train for longer."
+        )
 
 
 def _changed_samples(run: RunCore, data: Splits) -> list[str]:

@@ -116,6 +116,8 @@ class Trainer:
             self.task = parts.task
             self.task_module = parts.task_module
         build_model.warn_of_surprises(self.task_module)
+        if not (run.resumed or parent or config.init_from):
+            build_model.warn_of_one_class_whitening(config, self.task, self.data)
         run.notes.description = dataclasses.asdict(parts.description)
 
         batching, draw, order, sampler_state = samplers.training(

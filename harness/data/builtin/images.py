@@ -62,11 +62,17 @@ class Images:
         moves = None
         if epoch is not None and (self._options.crop or self._options.flip):
             moves = self._moves_of_epoch(epoch, order, is_repeat=earlier_draws > 0)
+        size = self._size_in(epoch)
         for span in spans:
             pixels = self._pixels.index_select(0, indices[span])
             if moves is not None:
                 pixels = self._augment(pixels, moves[span])
-            yield [self._as_model_input(pixels), self._labels.index_select(0, indices[span])]
+            yield [self._as_model_input(pixels, size), self._labels.index_select(0, indices[span])]
+
+    def _size_in(self, epoch: int | None) -> int:
+        """Return the side of the images in a training epoch, or in evaluation if `epoch` is None."""
+        early_sizes = self._options.early_sizes
+        return early_sizes[epoch] if epoch is not None and epoch < len(early_sizes) else self._options.size
 
     def _moves_of_epoch(self, epoch: int, order: np.ndarray, is_repeat: np.ndarray) -> torch.Tensor:
         """Return the crop and flip for each position in an epoch. An image that is drawn again gets new ones."""
@@ -106,10 +112,9 @@ class Images:
         picks = (columns[:, :, None] * channels + torch.arange(channels, device=self._device)).view(count, 1, -1)
         return strips.view(count, side, -1).gather(2, picks.expand(-1, side, -1)).view(pixels.shape)
 
-    def _as_model_input(self, pixels: torch.Tensor) -> torch.Tensor:
+    def _as_model_input(self, pixels: torch.Tensor, size: int) -> torch.Tensor:
         """Normalise and resize a batch of bytes, and return it as floats of (image, channel, row, column)."""
         images = pixels.float().sub_(self._mean).div_(self._std).permute(0, 3, 1, 2)
-        size = self._options.size
         if size < self._side:
             images = F.interpolate(images, (size, size), mode="bilinear", antialias=True)
         elif size > self._side:

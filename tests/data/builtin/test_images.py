@@ -52,6 +52,16 @@ def test_a_reflected_shift_is_a_crop_of_the_reflected_image():
     assert found.any(1).all() and len(set(found.int().argmax(1).tolist())) > 20
 
 
+def test_early_sizes_resize_the_first_epochs_only_and_never_evaluation():
+    def batch(source, epoch):
+        return next(source.batches(np.arange(8), [slice(0, 8)], epoch))[0]
+
+    growing = images(early_sizes=[20, 24])
+    for epoch, size in {0: 20, 1: 24, 2: 32, None: 32}.items():
+        assert batch(growing, epoch).shape == (8, 3, size, size)
+        assert torch.equal(batch(growing, epoch), batch(images(size=size), epoch))
+
+
 def test_alternate_flips_mirror_each_image_in_every_other_epoch():
     source = images(crop=0, flip="alternate")
     plain, first, second, third = (next(source.batches(np.arange(60), [slice(0, 60)], e))[0] for e in (None, 0, 1, 2))
