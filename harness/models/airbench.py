@@ -36,6 +36,11 @@ def smallest_side(blocks: int) -> int:
     return 2**blocks + PATCH - 1
 
 
+def most_blocks(side: int) -> int:
+    """Return how many blocks an image of that side allows. This is the inverse of `smallest_side`."""
+    return (side - PATCH + 1).bit_length() - 1
+
+
 class Airbench(nn.Module):
     """This classifier has a fixed whitening layer, one block for each of `widths`, and a linear head.
 

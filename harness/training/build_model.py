@@ -136,7 +136,7 @@ def _image_model(kind: str, options: dict[str, Any], shape: list[int], outputs: 
         needs_weights = pretrained or options["name"] in ("googlenet", "inception_v3")
         return classifier(options["name"], options["weights"] if needs_weights else None, outputs)
     if kind == "airbench":
-        most_blocks = (min(shape[1:]) - 1).bit_length() - 1  # each halves the image's side
+        most_blocks = airbench.most_blocks(min(shape[1:]))
         if not 0 < len(options["widths"]) <= most_blocks:
             raise InputError(f"model.widths needs 1 to {most_blocks} blocks for images of {shape[-1]} px. Correct it.")
         return airbench.Airbench(channels, outputs, options["widths"], options["views"])
