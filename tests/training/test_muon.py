@@ -73,6 +73,8 @@ def test_whitening_that_sees_one_class_is_warned_of_and_the_remedy_fits_it_to_a_
     assert variance("first") > 10
     assert "all of one class" not in whiten_sorted_images("mixed", "model.whiten_on=5000")
     assert 0.8 < variance("mixed") < 1.2
+    whiten_sorted_images("half", "model.whiten_on=1000")  # 5,000 is all of these images, and so needs no random draw
+    assert 0.8 < variance("half") < 1.2
 
 
 def test_whitening_that_is_loaded_from_a_checkpoint_is_not_warned_of():
