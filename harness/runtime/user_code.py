@@ -5,6 +5,7 @@ import importlib.machinery
 import importlib.util
 import linecache
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -14,6 +15,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 PACKAGE = Path(__file__).parents[1]
+# A cluster's modules, Nix and layered environments put other environments' packages on the path.
+_PACKAGE_FOLDER = re.compile(r"[/\\](site|dist)-packages[/\\]")
 
 
 class Source(NamedTuple):
@@ -39,7 +42,7 @@ def _installed() -> tuple[str, ...]:
 
 def is_users(path: str) -> bool:
     """Return whether a path is a file of the user's own code, as opposed to installed code."""
-    return not path.startswith(_installed()) and os.path.isfile(path)
+    return not (path.startswith(_installed()) or _PACKAGE_FOLDER.search(path)) and os.path.isfile(path)
 
 
 def imported() -> dict[str, Source]:

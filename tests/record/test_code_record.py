@@ -123,3 +123,10 @@ def test_torchrun_restarts_with_the_code_and_config_that_it_started_with():
     (run,) = Path("runs/tiny").iterdir()
     assert seams(run) == ["exact"]
     assert "and the whole state at step 21" in harness("reproduce", run).text
+
+
+def test_the_packages_of_another_environment_on_the_path_are_not_the_users_code():
+    (packages := Path("cluster/lib/site-packages").absolute()).mkdir(parents=True)
+    (packages / "library.py").write_text("from project.model import Net  # of the library")
+    tiny("run", "model._target_=library.Net", PYTHONPATH=f"{packages}{os.pathsep}{os.environ['PYTHONPATH']}")
+    assert b"self.gain" in everything("run/code") and b"of the library" not in everything("run/code")
