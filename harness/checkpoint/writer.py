@@ -1,8 +1,10 @@
 """Write a checkpoint. The loop waits only for a copy into reused buffers, and a thread does the rest."""
 
+import ctypes
 import dataclasses
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -14,7 +16,7 @@ import numpy.ctypeslib  # noqa: F401
 import safetensors
 import torch
 
-from harness.checkpoint import frozen, frozen_files, in_mirror, shards, state_file, store
+from harness.checkpoint import frozen, frozen_files, in_mirror, shards, side_stream, state_file, store
 from harness.checkpoint.host_copy import HostCopy
 from harness.checkpoint.manifest import Manifest
 from harness.checkpoint.sharded import writing
@@ -54,6 +56,7 @@ class Writer:
         self._sharded = ranks is not None
         self._outbox = outbox
         self._copies: dict[str, HostCopy] = {}
+        self._pinning_devices: set[torch.device] = set()  # from which copies go into pinned memory
         self._places: dict[str, writing.Place] = {}  # of the copies that are shards
         self._thread = ThreadPoolExecutor(1, "checkpoint")
 
@@ -72,13 +75,15 @@ class Writer:
         """
         names = list(tensors)
         self._copies = {name: self._copies[name] for name in tensors if name in self._copies}
-        self._copy(self._own_parts(tensors) if self._sharded else tensors.items())
+        arrivals = self._copy(self._own_parts(tensors) if self._sharded else tensors.items())
         content = dataclasses.replace(content, replaced=self._state.replaced)
         device = next((tensor.device for tensor in tensors.values() if not tensor.is_cpu), devices.CPU)
 
         def work() -> Written:
             devices.select(device)  # a new thread starts on GPU 0, and would make a context there
             began = time.perf_counter()
+            for arrival in arrivals:
+                arrival.synchronize()
             busy_before = time.thread_time()
             non_finite = self._ranks.on_each(
                 lambda: self._inspect(content), lambda found: _unless_diverged(found, may_be_nan, content.step)
@@ -94,7 +99,14 @@ class Writer:
     def close(self) -> None:
         """Wait for the write in progress, and free the thread and the buffers."""
         self._thread.shutdown()
-        self._copies.clear()
+        try:
+            for device in self._pinning_devices:
+                devices.synchronize(device)
+        except RuntimeError:
+            # Freeing pinned memory calls the device. If that has failed, as after a device-side assert, PyTorch aborts
+            # the process, and the error is lost. So the buffers get a reference that not even Python's exit drops.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._copies))
+        self._copies = {}
 
     def _own_parts(self, tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
         """Yield what this rank writes of a sharded state: its rows, and on rank 0 the tensors that all have whole."""
@@ -108,19 +120,26 @@ class Writer:
             elif self._ranks.leads:
                 yield name, shards.local(tensor)
 
-    def _copy(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-        """Copy the tensors to the host, into the previous save's buffers where those still fit."""
-        copying_devices = set()
+    def _copy(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> list[torch.cuda.Event]:
+        """Copy the tensors to the host, into the previous save's buffers where those still fit.
+
+        Copies from CUDA go on in the background, and are complete once the returned events have passed.
+        """
+        on_cuda = defaultdict(list)
         for name, source in tensors:
             copy = self._copies.get(name)
             pinned = capabilities.pins_memory(source.device)
             if copy is None or not copy.fits(source):
                 copy = self._copies[name] = HostCopy(source, pinned)
-            copy.fill(source, pinned)
             if pinned:
-                copying_devices.add(source.device)
-        for device in copying_devices:
+                self._pinning_devices.add(source.device)
+            if source.is_cuda:
+                on_cuda[source.device].append((source, copy))
+            else:
+                copy.fill(source, pinned)
+        for device in self._pinning_devices - on_cuda.keys():
             devices.synchronize(device)
+        return [side_stream.start_copying(pairs) for pairs in on_cuda.values()]
 
     def _write(self, content: Manifest, names: list[str], before_commit: Callable[[], object]) -> Manifest:
         """Stage the files and commit them, and return the complete manifest. A failure leaves nothing behind."""
