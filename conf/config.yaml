@@ -41,6 +41,7 @@ trainer:
   threads: null         # CPU threads; null is the run's earlier count, or PyTorch's choice
   channels_last: true   # for models with 2-D convolutions
   compile: false        # torch.compile
+  cuda_graph: false     # replay the forward and backward passes as a CUDA graph; changes no bit
   deterministic: true   # false may be faster on a GPU, and gives up equal bits
   profile: false        # write a torch.profiler trace of a few steps; not remembered
 

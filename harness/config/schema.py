@@ -80,6 +80,7 @@ class TrainerConfig(Section):
     deterministic: bool = setting(NUMERICS)  # use only kernels that repeat their bits
     meta_init: bool = setting(default=False)  # build the model without weights, and make them a module at a time
     activation_checkpointing: list[str] = setting(NUMERICS, default_factory=list)  # the blocks that backward runs again
+    cuda_graph: bool = setting(OPERATIONS, default=False)  # replay the forward and backward passes as a CUDA graph
     profile: bool = setting(OPERATIONS, default=False)  # write a torch.profiler trace of a few steps
 
 

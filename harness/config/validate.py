@@ -237,6 +237,9 @@ def _check_together(config: Config) -> None:
                 f"A batch of {config.data['batch_size']} cannot be split into {parts}. "
                 "Lower trainer.virtual_ranks or trainer.micro_batches."
             )
+    if config.trainer.cuda_graph and (config.strategy != "single" or config.trainer.virtual_ranks):
+        other = "trainer.virtual_ranks" if config.trainer.virtual_ranks else f"strategy={config.strategy}"
+        raise InputError(f"trainer.cuda_graph is for one rank, and cannot be combined with {other}. Drop one of them.")
     if config.trainer.meta_init and kind_of(config.model) != "custom":
         raise InputError("trainer.meta_init is for model=custom. The built-in models are small, so drop it.")
     if config.ipex and (config.strategy == "fsdp" or config.precision == "fp16"):

@@ -306,6 +306,11 @@ class RunCore:
         else:
             console.error(f"On rank {self.options.ranks.rank}, {fault}.")
 
+    @property
+    def probing(self) -> bool:
+        """Return whether the steps that led to a NaN are running again, with hooks that look for its source."""
+        return self._probe is not None
+
     def _acquit(self, probe: NanProbe) -> None:
         """Go on after a NaN that has not come back. The save checks the buffers and the optimizer's state too."""
         self.save()

@@ -51,11 +51,12 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"{name}[{key!r}]", item) for key, item in value.items() if isinstance(key, str | int))
     elif type(value) in (list, tuple):
         yield from ((f"{name}[{index}]", item) for index, item in enumerate(value))
-    elif not has_state(value) and _is_users_class(type(value)):
+    elif not has_state(value) and is_users_class(type(value)):
         yield from ((f"{name}.{key}", item) for key, item in getattr(value, "__dict__", {}).items())
 
 
-def _is_users_class(kind: type) -> bool:
+def is_users_class(kind: type) -> bool:
+    """Return whether a class is defined in the user's own code, or is a plain namespace."""
     if kind is types.SimpleNamespace or kind.__module__ == "__main__":
         return True
     path = getattr(sys.modules.get(kind.__module__), "__file__", None)

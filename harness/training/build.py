@@ -141,10 +141,17 @@ class Parts:
             eval_weights,
         )
 
-    def for_training(self, plan: Plan, restorer: Restorer, next_step: Callable[[], int]) -> Training:
+    def for_training(
+        self,
+        plan: Plan,
+        restorer: Restorer,
+        next_step: Callable[[], int],
+        is_probed: Callable[[], bool] = lambda: False,
+    ) -> Training:
         """Build all that training needs beyond the model, and restore each object before the next is built.
 
         `next_step` returns the number of the step in progress, from which virtual ranks take their seeds.
+        `is_probed` returns whether hooks are watching that step for a NaN, which a CUDA graph would not call.
         """
         config = self.config
         self._initialise(self.task_module.model, restorer)
@@ -172,7 +179,7 @@ class Parts:
         # Only the user's own data or task can have a loss that is a mean over something other than the samples.
         may_count_labels = self.data.kind == "custom" or kind_of(config.task) == "custom"
         self.task_module.counts_labels = may_count_labels and self.micro_batching.largest < plan.batching.size
-        train_step = self._train_step(objectives, scaler, average, next_step)
+        train_step = self._train_step(objectives, scaler, average, next_step, is_probed)
         models = {"": self.task_module}
         if average:
             models["_ema"] = average.averaged
@@ -248,6 +255,7 @@ class Parts:
         scaler: torch.amp.GradScaler | None,
         average: ema.Ema | None,
         next_step: Callable[[], int],
+        is_probed: Callable[[], bool],
     ) -> TrainStep:
         """Wrap the restored model for DDP and the compiler, and build the step around it."""
         options = self.step_options
@@ -255,6 +263,10 @@ class Parts:
         # Virtual ranks sum the gradients themselves, in a fixed order, so they need no DDP.
         forward = strategies.wrap(self.task_module, "single" if virtual else options.strategy, options.compiled)
         arguments = forward, self.task_module, objectives, options, self.ranks, self.heartbeat, scaler, average
+        if self.config.trainer.cuda_graph:
+            from harness.training.graphs.graphed_step import GraphedStep
+
+            return GraphedStep(*arguments, is_probed=is_probed)
         if not virtual:
             return TrainStep(*arguments)
         from harness.training.parallel import virtual_ranks

@@ -136,7 +136,9 @@ class Trainer:
         run.best.modes = parts.metric_objects.modes()
 
         restorer = _RunRestorer(run, parent)
-        training = parts.for_training(self.plan, restorer, next_step=lambda: run.step + 1)
+        training = parts.for_training(
+            self.plan, restorer, next_step=lambda: run.step + 1, is_probed=lambda: run.probing
+        )
         if sampler_state and not restorer.predates(samplers.SAMPLER_ENTRY):
             restorer.restore(samplers.SAMPLER_ENTRY, sampler_state)
         if parent:

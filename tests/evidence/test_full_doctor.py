@@ -85,7 +85,7 @@ def test_a_machine_that_does_not_repeat_its_bits_fails_on_a_rank_and_with_worker
     assert [(check["result"], "the state differs" in check["detail"]) for check in checks] == [("failed", True)] * 2
 
 
-NOT_ON_A_SIMULATED_DEVICE = "DDP|FSDP|compiled"
+NOT_ON_A_SIMULATED_DEVICE = "DDP|FSDP|compiled|CUDA graph"
 
 
 @pytest.mark.slow
@@ -93,7 +93,7 @@ NOT_ON_A_SIMULATED_DEVICE = "DDP|FSDP|compiled"
 @pytest.mark.parametrize(
     ("device", "profile", "not_applicable"),
     [
-        ("cpu", "", "CPU and back|assert"),
+        ("cpu", "", "CPU and back|assert|CUDA graph"),
         pytest.param("sim", "cuda", NOT_ON_A_SIMULATED_DEVICE, marks=needs_sim),
         pytest.param("sim", "arc_a", f"{NOT_ON_A_SIMULATED_DEVICE}|assert|fp16", marks=needs_sim),
         pytest.param("sim", "old_mps", f"{NOT_ON_A_SIMULATED_DEVICE}|assert|bf16", marks=needs_sim),
@@ -109,7 +109,7 @@ def test_the_whole_passes_and_leaves_nothing_behind(device, profile, not_applica
     command.wait()  # one wait is for half of the eight minutes
     report = command.ends().json
     assert report["passed"] and report["seconds"] < 480
-    assert sum(bool(check["figures"]) for check in report["checks"]) == 6
+    assert sum(bool(check["figures"]) for check in report["checks"]) == (7 if device == "cuda" else 6)
     if not_applicable:
         for name, verdict in verdicts(report).items():
             assert (verdict == "not applicable") == bool(re.search(not_applicable, name)), name

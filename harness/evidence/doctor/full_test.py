@@ -93,6 +93,7 @@ def _checks(device: _Device) -> list[_Check]:
         _Check("Kill and resume: an own script", "fp32", resumes.own_script),
         _Check("Kill and resume: DDP on one rank", "fp32", partial(resumes.on_one_rank, "ddp")),
         _Check("Kill and resume: FSDP on one rank", "fp32", partial(resumes.on_one_rank, "fsdp")),
+        _Check("Kill and resume: ResNet-20 as a CUDA graph", fastest, resumes.as_a_graph),
         _Check("To the CPU and back", "fp32", resumes.to_the_cpu_and_back),
         _Check("A real out-of-memory", "fp32", faults.out_of_memory),
         _Check("A device-side assert", "fp32", faults.device_side_assert),
@@ -100,6 +101,7 @@ def _checks(device: _Device) -> list[_Check]:
             _Check(f"Step time: {name}", precision, partial(timings.step_times, recipe))
             for name, (precision, recipe) in timed.items()
         ),
+        _Check("Step time: ResNet-20 (batch 128) as a CUDA graph", fastest, timings.graph_step_times),
         _Check("A large save", "fp32", timings.large_save),
         _Check("Crash to next step: ResNet-50", fastest, timings.crash_to_next_step),
         # Nobody can say how long two compilations take, so they come last.

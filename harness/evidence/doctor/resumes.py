@@ -50,6 +50,17 @@ def _require_workers(trainer: Trainer) -> None:
         raise RunError("the loader's workers are not running")
 
 
+def as_a_graph(bench: Bench) -> Finding:
+    """Compare an eager run with a killed one whose steps are replayed as a CUDA graph."""
+    if bench.kind != "cuda":
+        return Finding("not applicable", f"{bench.kind} has no CUDA graphs")
+    straight = bench.rerun("straight", *selftest.MODELS["ResNet-20"])
+    killed = bench.rerun("killed", *selftest.MODELS["ResNet-20"], "trainer.cuda_graph=true")
+    bench.train(Job(straight), Job(killed, after_step=selftest.kill))
+    bench.train(Job(killed))
+    return compared(straight, killed)
+
+
 def compiled(bench: Bench) -> Finding:
     """Resume a compiled run as a new machine would, with nothing in the caches of Inductor and Triton."""
     if bench.kind not in ("cpu", *devices.KINDS):

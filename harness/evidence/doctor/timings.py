@@ -35,6 +35,13 @@ def step_times(recipe: Sequence[str], bench: Bench) -> Finding:
     return _measured(recipe, bench, _take_turns)
 
 
+def graph_step_times(bench: Bench) -> Finding:
+    """Time ResNet-20 as `step_times` does, with the trainer's step replayed as a CUDA graph and the script's not."""
+    if bench.kind != "cuda":
+        return Finding("not applicable", f"{bench.kind} has no CUDA graphs")
+    return step_times([*selftest.MODELS["ResNet-20"], "data.batch_size=128", "trainer.cuda_graph=true"], bench)
+
+
 def _take_turns(trainer: Trainer) -> Steps[Finding]:
     script = PlainLoop(trainer)
     turns = []

@@ -194,6 +194,9 @@ class TrainerAttempts(Attempts):
         console.warn(f"Going on with device={fallback}, in place of {current}.")
         self.heartbeat.handover.device = b""
         self._config = dataclasses.replace(self._config, device=fallback)
+        if self._config.trainer.cuda_graph and not fallback.startswith("cuda"):
+            console.warn("That device gets trainer.cuda_graph=false.")
+            self._config.trainer = dataclasses.replace(self._config.trainer, cuda_graph=False)
         self._forget_crashes()
         return True
 

@@ -1,0 +1,1 @@
+"""These modules replay a step as a CUDA graph, for `trainer.cuda_graph`."""
