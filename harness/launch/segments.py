@@ -99,6 +99,7 @@ def surroundings_of(attempt: AttemptRecord, code_index: Path | None) -> Iterator
 def with_numerics(config: Config, numerics: Mapping[str, Any]) -> Config:
     """Return the config with the device, precision, threads and so on that an attempt recorded."""
     trainer = {key: numerics[f"trainer.{key}"] for key in _TRAINER_NUMERICS if f"trainer.{key}" in numerics}
+    trainer["cuda_graph"] = False  # it changes no bit, and the attempt may have had a device without graphs
     top_level = {key: numerics[key] for key in ("device", "precision", "ipex", "strategy") if key in numerics}
     if top_level.get("strategy") == "virtual":
         top_level["strategy"] = "single"

@@ -70,7 +70,11 @@ class Airbench(nn.Module):
 
     def _logits(self, images: Tensor) -> Tensor:
         features = self.blocks(F.gelu(self.whiten(images)))
-        return self.head(features.amax((2, 3))) / self.head.in_features
+        if torch.compiler.is_compiling() and features.is_cpu and features.dtype != torch.float32:
+            peaks = features.flatten(2).max(2).values  # there, the compiled gradient of `amax` is NaN
+        else:
+            peaks = features.amax((2, 3))
+        return self.head(peaks) / self.head.in_features
 
     def forward(self, images: Tensor) -> Tensor:
         if self.training or self.views == 1:

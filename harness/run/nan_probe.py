@@ -105,7 +105,10 @@ class NanProbe:
             remark = "" if input_was_finite else ", whose input was not"
             return f"The first output that was not finite is that of {name}{remark}."
         if self._compiled:
-            return "To have the module named, fork with trainer.compile=false."
+            return (
+                "To have the module named, fork with trainer.compile=false. If that cures it, and the precision is "
+                "mixed, compile with TORCHINDUCTOR_EMULATE_PRECISION_CASTS=1 in the environment."
+            )
         if "not finite" not in fault:
             return "Every module's output was finite, so it arose in the loss."
         gradients = [findings.gradients[0] for findings in of_ranks if findings.gradients]

@@ -18,6 +18,7 @@ from torch.utils import _pytree
 tree_map = _pytree.tree_map
 tree_map_only = _pytree.tree_map_only
 tree_leaves = _pytree.tree_leaves
+tree_structure = _pytree.tree_structure
 
 # One kernel for a whole list of tensors. PyTorch documents them, and its own optimizers and EMA rest on them.
 lerp_all = torch._foreach_lerp_
@@ -84,6 +85,11 @@ def is_buffer(module: nn.Module, name: str) -> bool:
 def buffer_table(module: nn.Module) -> dict[str, Any]:
     """Return the live dict of a module's own buffers. Nothing public removes a buffer without knowing its name."""
     return module._buffers
+
+
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    """Return the hooks that run before and after a module's own forward pass. Nothing public lists them."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 def loads_plainly(module: nn.Module) -> bool:

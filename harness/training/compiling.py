@@ -32,7 +32,8 @@ class Compiled:
             options = {name: value for name, value in _WITHOUT_TIMING.items() if name in known}
         if any(not parameter.is_cpu for parameter in module.parameters()):
             # A fused kernel skips the rounding to bf16 or fp16. So a value that the backward pass computes again can
-            # differ from the forward's, and then the gradient of `amax`, for one, finds no maximum and is NaN.
+            # differ from the forward's, and then the gradient of `amax`, for one, finds no maximum and is NaN. The
+            # CPU keeps PyTorch's default, because released runs keep their bits.
             options["emulate_precision_casts"] = True
         self._module = module
         self._compiled = torch.compile(module, dynamic=False, options=options)

@@ -248,6 +248,8 @@ class TaskModule(nn.Module):
 
 def _detached_on(device: torch.device, value: Any) -> Tensor:
     """Return a value that a task logs as a tensor on the device, without its gradient."""
-    if type(value) in (int, float) or (isinstance(value, Tensor) and value.device == device):
-        return torch.as_tensor(value, device=device).detach()
+    if type(value) in (int, float):
+        return torch.full((), value, device=device)  # which copies nothing from the host, and so suits a CUDA graph
+    if isinstance(value, Tensor) and value.device == device:
+        return value.detach()
     return transfer.tensor_to(torch.as_tensor(value), device).detach()  # NumPy's numbers are float64

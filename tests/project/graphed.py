@@ -1,5 +1,6 @@
 """Models, tasks and optimizers that a CUDA graph must either repeat exactly or refuse."""
 
+import itertools
 import random
 from pathlib import Path
 
@@ -47,7 +48,16 @@ class Diverging(Net):
         return torch.where(self.calls == 13, torch.nan, x)
 
 
+class Losing(Net):
+    def quirk(self, x):
+        if x.is_cuda and self.training:
+            mine.FAULTS["lost"]()
+        return x
+
+
 class Schedule:
+    made = 0
+
     def __init__(self):
         self.step = 0
 
@@ -67,11 +77,52 @@ class Drawing(Net):
         return x * (1 + np.random.rand() + random.random())
 
 
-class Global(Net):
+class Enclosing(Net):
+    """Its counter is where no fingerprint finds it."""
+
+    def __init__(self):
+        super().__init__()
+        counter = itertools.count()
+        self.quirk = lambda x: x * (1 + next(counter) / 10)
+
+
+class Peeking(Net):
+    """As transformers does, it looks at its input only while no graph is being captured."""
+
     def quirk(self, x):
-        global PASSES
-        PASSES += 1
-        return x * (1 + PASSES / 10)
+        is_capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
+        return x if is_capturing or x.max() < 100 else x / 100
+
+
+class Keyed(mine.Samples):
+    def __getitem__(self, index):
+        return dict(zip(("image", "label"), super().__getitem__(index), strict=True))
+
+
+def under_either_key(samples):
+    batch = torch.utils.data.default_collate(samples)
+    return {random.choice(["plain", "mirrored"]): batch["image"], "label": batch["label"]}
+
+
+class ByKey:
+    def loss(self, model, batch, objective):
+        images = batch["plain"] if "plain" in batch else batch["mirrored"].flip(3)
+        return {"loss": F.cross_entropy(model(images), batch["label"]), "a number": 0.5}
+
+    def evaluate(self, model, batch):
+        return {"loss": batch["label"].float()}
+
+
+class TwoPasses:
+    """Its model adds noise to the batch in place, which the second objective then sees."""
+
+    objectives = ("body", "head")
+
+    def loss(self, model, batch, objective):
+        return {"loss": F.cross_entropy(model(batch[0]), batch[1])}
+
+    def evaluate(self, model, batch):
+        return {"loss": batch[1].float()}
 
 
 class Waiting(Net):

@@ -17,6 +17,7 @@ def test_the_list_kernels_change_their_first_list():
 
 def test_trees_keep_their_shape():
     assert private.tree_map_only(int, str, {"a": (1, [2.0])}) == {"a": ("1", [2.0])}
+    assert str(private.tree_structure({"a": 1})) != str(private.tree_structure({"b": 1}))
     assert private.tree_leaves(private.tree_map(abs, [-1, {"a": -2}])) == [1, 2]
 
 

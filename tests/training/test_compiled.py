@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from support import assert_same, harness, manifest, seams
+from accelerators import write_cifar10
+from support import assert_same, column, harness, manifest, python, seams
 
 pytestmark = pytest.mark.slow
 
@@ -68,3 +69,28 @@ def test_a_restart_keeps_the_compile_cache_and_a_drill_also_resumes_with_an_empt
     harness("drill", *recipe[1:], plant=plant, TORCHINDUCTOR_CACHE_DIR=warm, TORCH_COMPILE_DISABLE="1")
     first, *_, last = Path("caches").read_text().split()
     assert first == warm and last.endswith("compile-cache")
+
+
+WITH_AMAX = """
+import sys, torch
+from harness.cli import main
+from harness.models.airbench import Airbench
+Airbench._logits = lambda self, x: self.head(self.blocks(torch.nn.functional.gelu(self.whiten(x))).amax((2, 3))) / 32
+sys.exit(main())
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("remedy", [False, True], ids=["airbench", "the remedy for another model"])
+def test_a_maximum_has_a_finite_gradient_when_it_is_compiled_in_bf16(remedy):
+    write_cifar10(each=8)
+    recipe = ("train", "experiment=cifar10_fast", "model.widths=[32]", "data.batch_size=16", "eval.test=false")
+    recipe += ("device=cpu", "precision=bf16", "trainer.compile=true", "trainer.max_steps=2")
+    environment = {"TORCHINDUCTOR_CACHE_DIR": str(Path("inductor").absolute())}
+    if remedy:
+        Path("plain.py").write_text(WITH_AMAX)
+        assert "EMULATE_PRECISION_CASTS=1" in python("plain.py", *recipe, status=1, **environment)
+        python("plain.py", *recipe, "run.dir=run", TORCHINDUCTOR_EMULATE_PRECISION_CASTS="1", **environment)
+    else:
+        harness(*recipe, "run.dir=run", **environment)
+    assert len(column("run")) == 2

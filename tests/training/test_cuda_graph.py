@@ -1,5 +1,6 @@
 """`trainer.cuda_graph` gives the bits of the eager step, or names what a graph cannot repeat."""
 
+import collections
 import json
 import re
 from pathlib import Path
@@ -12,13 +13,23 @@ from harness.training.graphs import python_state
 
 import graphed
 from accelerators import REAL, having, write_cifar10
-from support import PROJECT, TINY, Command, assert_same, refused, seams, tiny
+from support import PROJECT, TINY, Command, assert_same, harness, refused, seams, tiny
 
 GRAPH = "trainer.cuda_graph=true"
+WORKLOADS = "harness.evidence.doctor.workloads"
+SPLITS = ("train", "val")
 OWN = (*TINY, "model._target_=graphed.Net")
 CARELESS = (*OWN, "optimizer=custom", "optimizer._target_=graphed.Careless", "++optimizer.lr=0.01")
+KEYED = ("task=custom", "task._target_=graphed.ByKey", *(f"data.{name}._target_=graphed.Keyed" for name in SPLITS))
+MASKS = (f"data.train._target_={WORKLOADS}.Masks", "+data.train.size=8", "data.val=null")
+# With class weights and label smoothing, PyTorch's own cross-entropy waits for the device.
+WEIGHTED = ("task=custom", "task._target_=refused_layers.Segment")
+WEIGHTED += tuple(f"data.{name}._target_=refused_layers.Masks" for name in SPLITS)
 IMAGES = ("data.batch_size=16", "trainer.epochs=3")
-WORKLOADS = "harness.evidence.doctor.workloads"
+
+
+def own(name, module="graphed"):
+    return *TINY, f"model._target_={module}.{name}"
 
 
 def language_model(name):
@@ -31,10 +42,11 @@ EXACT = {
     "own model": OWN,
     "fp16 with clipping and an EMA": (*OWN, "precision=fp16", "trainer.clip_norm=0.5", "trainer.ema=0.9"),
     "micro-batches": (*OWN, "trainer.micro_batches=3", "optimizer=adamw"),
-    "a cache": (*OWN, "model._target_=graphed.Caching"),
+    "a cache": own("Caching"),
     "a rate that evaluation changes": (*OWN, "task=custom", "task._target_=graphed.RaisesDropout"),
     "kept gradients": CARELESS,
-    "moved parameters": (*CARELESS, "+optimizer.moves=true"),
+    "keys that vary": (*OWN, *KEYED, "data.collate_fn=graphed.under_either_key"),
+    "segmentation": (*own("Segmenter", WORKLOADS), *MASKS, "task=classify"),
     "recomputed blocks": (*OWN, "trainer.activation_checkpointing=[body,dropout]"),
     "two objectives": ("experiment=gan", "trainer.epochs=1"),
     "Muon": ("experiment=cifar10_faster", *IMAGES, "data.early_sizes=[20]", "model.whiten_on=20"),
@@ -45,10 +57,14 @@ EXACT = {
     "compiled in bf16": ("experiment=cifar10_fast", *IMAGES, "model.widths=[32]", "trainer.compile=true"),
 }
 REFUSED = {
-    "Counting": r"The step changes model\.schedule\.step in Python",
-    "Drawing": r"The step draws from NumPy's generator.* Python's random",
-    "Global": r"the step gave other bits than without one",
-    "Waiting": r"could not be captured at .*graphed\.py:\d+",  # last, since it spoils the process's generator
+    "a counter": (own("Counting"), r"Each step changes model\.schedule\.step in Python"),
+    "moved parameters": ((*CARELESS, "+optimizer.moves=true"), r"Each step changes the parameters' memory"),
+    "draws": (own("Drawing"), r"The step draws from NumPy's generator.* Python's random"),
+    "a closure": (own("Enclosing"), r"the step gave other bits than without one"),
+    "a wait": (own("Waiting"), r"cannot be captured at .*graphed\.py:\d+"),
+    "a wait outside the capture": (own("Peeking"), r"cannot be captured at .*graphed\.py:\d+"),
+    "a wait inside PyTorch": ((*own("Segmenter", "refused_layers"), *WEIGHTED), r"at .*refused_layers\.py:\d+: CUDA"),
+    "a changed batch": ((*OWN, "task=custom", "task._target_=graphed.TwoPasses"), r"changes the batch in place"),
 }
 
 
@@ -59,8 +75,8 @@ def trained(tmp_path_factory):
     for name, recipe in EXACT.items():
         commands[f"{name} eager"] = ("train", *recipe, "device=cuda")
         commands[name] = ("train", *recipe, "device=cuda", GRAPH)
-    for name in ("Diverging", *REFUSED):
-        commands[name] = ("train", *OWN, f"model._target_=graphed.{name}", "device=cuda", GRAPH)
+    for name, (recipe, _) in {**REFUSED, "Diverging": (own("Diverging"), "")}.items():
+        commands[name] = ("train", *recipe, "device=cuda", GRAPH)
     folder = tmp_path_factory.mktemp("graphs")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
@@ -86,9 +102,9 @@ def test_a_graph_gives_the_bits_of_the_eager_step_or_names_the_cause(trained):
     for name in EXACT:
         ended = outcome(trained, name)
         assert ended["status"] == 0, ended["text"]
-        assert ended["replays"] >= 5 or name == "moved parameters", name
+        assert ended["replays"] >= 5, name
         assert_same(trained / name, trained / f"{name} eager")
-    for name, cause in REFUSED.items():
+    for name, (_, cause) in REFUSED.items():
         ended = outcome(trained, name)
         assert ended["status"] == 2 and re.search(cause, ended["text"]), ended["text"]
         assert "trainer.cuda_graph=false" in ended["text"]
@@ -116,6 +132,21 @@ def test_another_device_is_refused_and_the_remedy_works():
     tiny("run", GRAPH, "trainer.cuda_graph=false")
 
 
+def test_a_run_with_a_graph_is_evaluated_and_replayed_on_a_machine_without_cuda():
+    tiny("run")
+    config = Path("run/config.yaml")
+    config.write_text(config.read_text().replace("cuda_graph: false", "cuda_graph: true"))
+    assert "cuda_graph: true" in config.read_text()
+    assert "val/loss" in harness("eval", "run").text
+    assert "identical" in harness("reproduce", "run").text
+
+
+@on_cuda
+def test_a_fallback_to_the_cpu_drops_the_graph():
+    recipe = ("model._target_=graphed.Losing", "device=cuda", GRAPH, "recovery.fallback_device=cpu")
+    assert "goes on with trainer.cuda_graph=false" in tiny("run", *recipe, **having("cuda")).text
+
+
 @pytest.mark.parametrize("other", ["strategy=ddp", "strategy=fsdp", "trainer.virtual_ranks=2"])
 def test_several_ranks_are_refused(other):
     assert f"cannot be combined with {other.removesuffix('=2')}" in refused("train", *TINY, GRAPH, other)
@@ -131,12 +162,17 @@ def test_several_ranks_are_refused(other):
         (lambda model: model.history.append(None), "model.history"),
         (lambda model: model.generator.random(), "model.generator"),
         (lambda model: setattr(model, "new", 0), "model.new"),
+        (lambda model: setattr(model.helpers["a"], "step", 1), "model.helpers[0].step"),
+        (lambda model: model.recent.append(1), "model.recent"),
+        (lambda model: model.head.register_forward_hook(print), "model.head.hooks"),
+        (lambda model: setattr(graphed, "PASSES", graphed.PASSES + 1), "graphed.PASSES"),
+        (lambda model: setattr(graphed.Schedule, "made", graphed.Schedule.made + 1), "Schedule.made"),
     ],
 )
 def test_a_change_in_python_is_found_by_its_path(change, path):
     model = graphed.Counting()
     model.history, model.generator, model.limit = [], np.random.default_rng(0), float("nan")
-    model.schedule.owner = model
+    model.schedule.owner, model.helpers, model.recent = model, {"a": graphed.Schedule()}, collections.deque([0], 1)
     before = python_state.of_members({"model": model})
     change(model)
     assert python_state.changed(before, python_state.of_members({"model": model})) == [path]

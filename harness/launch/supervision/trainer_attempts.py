@@ -195,7 +195,7 @@ class TrainerAttempts(Attempts):
         self.heartbeat.handover.device = b""
         self._config = dataclasses.replace(self._config, device=fallback)
         if self._config.trainer.cuda_graph and not fallback.startswith("cuda"):
-            console.warn("That device gets trainer.cuda_graph=false.")
+            console.warn(f"{fallback} has no CUDA graphs, so the run goes on with trainer.cuda_graph=false.")
             self._config.trainer = dataclasses.replace(self._config.trainer, cuda_graph=False)
         self._forget_crashes()
         return True

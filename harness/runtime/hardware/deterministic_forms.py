@@ -7,7 +7,7 @@ once for each shape.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -71,7 +71,7 @@ class _Axis(NamedTuple):
     settings: tuple[Any, ...] = ()
 
 
-@lru_cache(_SHAPES_REMEMBERED)
+@cache  # which never lets go of a result, since a CUDA graph may go on reading it
 def _readers(axis: _Axis, device: torch.device, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Return the outputs that read each input, and the weights that they give it, with one row for each input.
 
@@ -141,7 +141,7 @@ def _average_pool_gradient(
     return _gathered(gradient, axes)
 
 
-@lru_cache(_SHAPES_REMEMBERED)
+@cache  # for good, as that of `_readers` is
 def _padding_sources(mode: str, inputs: int, margins: tuple[int, int], device: torch.device) -> Tensor:
     """Return the input that each padded output copies, which is what padding the inputs' own positions gives."""
     positions = torch.arange(inputs, dtype=torch.float64, device="cpu")

@@ -4,6 +4,8 @@ import functools
 import itertools
 import pickle
 import random
+import sys
+from collections import deque
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +19,7 @@ from harness.script import untracked
 from harness.training.graphs.replayed import PLAIN
 
 _MOST_ITEMS = 64  # that are looked at in one list or dict
+_CONTAINERS = (dict, list, tuple, set, deque)
 _MODULE_INTERNALS = vars(nn.Module()).keys() - {"training"}  # its tables of hooks, parameters and submodules
 _is_users_class = functools.cache(untracked.is_users_class)
 
@@ -24,26 +27,51 @@ Fingerprints = dict[str, Hashable]
 
 
 def members(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Yield the attributes and buffers of the roots, with their paths, and those of all modules and helpers in them."""
+    """Yield the values that the roots hold, with their paths, looking into modules and into the user's own objects."""
     waiting = list(roots.items())
     seen = set(map(id, roots.values()))
+    classes = {}  # a set that keeps its order
     while waiting:
         path, owner = waiting.pop()
-        attributes = getattr(owner, "__dict__", {})
-        if isinstance(owner, nn.Module):
-            attributes = {name: value for name, value in attributes.items() if name not in _MODULE_INTERNALS}
-            attributes |= torch_private.buffer_table(owner) | dict(owner.named_children())
-        for name, value in attributes.items():
-            if not _has_members(value):
-                yield f"{path}.{name}", value
-            elif id(value) not in seen:
-                seen.add(id(value))
-                waiting.append((f"{path}.{name}", value))
+        classes[type(owner)] = None
+        for part_path, part in _parts(path, owner):
+            if not _has_members(part):
+                yield part_path, part
+            elif id(part) not in seen:
+                seen.add(id(part))
+                waiting.append((part_path, part))
+    for kind in filter(_is_users_class, classes):
+        yield from _shared_values(kind)
+
+
+def _parts(path: str, owner: Any) -> Iterator[tuple[str, Any]]:
+    """Yield an object's attributes, and the objects with attributes of their own in any list or dict among them."""
+    attributes = getattr(owner, "__dict__", {})
+    if isinstance(owner, nn.Module):
+        attributes = {name: value for name, value in attributes.items() if name not in _MODULE_INTERNALS}
+        attributes |= torch_private.buffer_table(owner) | dict(owner.named_children())
+        attributes["hooks"] = torch_private.forward_hooks(owner)
+    for name, value in attributes.items():
+        yield f"{path}.{name}", value
+        if isinstance(value, _CONTAINERS):
+            yield from ((f"{path}.{name}[{at}]", item) for at, item in enumerate(_items(value)) if _has_members(item))
+
+
+def _shared_values(kind: type) -> Iterator[tuple[str, Any]]:
+    """Yield the numbers and strings that are attributes of a class, or global variables of its file."""
+    for holder in (kind, sys.modules[kind.__module__]):
+        for name, value in vars(holder).items():
+            if isinstance(value, PLAIN):
+                yield f"{holder.__name__}.{name}", value
 
 
 def _has_members(value: Any) -> bool:
     is_helper = _is_users_class(type(value)) and hasattr(value, "__dict__")
-    return isinstance(value, nn.Module) or (is_helper and not isinstance(value, Tensor | dict | list | tuple))
+    return isinstance(value, nn.Module) or (is_helper and not isinstance(value, (Tensor, *_CONTAINERS)))
+
+
+def _items(container: Any) -> Iterator[Any]:
+    return itertools.islice(container.values() if isinstance(container, dict) else container, _MOST_ITEMS)
 
 
 def of_members(roots: Mapping[str, Any]) -> Fingerprints:
@@ -75,7 +103,6 @@ def _fingerprint(value: Any) -> Hashable:
         return None  # PyTorch itself refuses to capture a draw from it
     if isinstance(value, (np.ndarray, *seeding.GENERATORS)):
         return pickle.dumps(value)
-    if isinstance(value, dict | list | tuple | set):
-        items = value.values() if isinstance(value, dict) else value
-        return len(value), *map(_fingerprint, itertools.islice(items, _MOST_ITEMS))
+    if isinstance(value, _CONTAINERS):
+        return len(value), *map(_fingerprint, _items(value))
     return None

@@ -27,7 +27,8 @@ def evaluate_checkpoint(
 
     `inspect` is called once, while the model has the weights that were trained and not their average.
     """
-    config = dataclasses.replace(config, strategy="single", ipex=False)
+    trainer = dataclasses.replace(config.trainer, cuda_graph=False)
+    config = dataclasses.replace(config, strategy="single", ipex=False, trainer=trainer)
     device = preflight.device_for(config, Ranks(), Heartbeat())
     config = preflight.with_precision(config, device)
     checkpoint = source if isinstance(source, CheckpointReader) else None
