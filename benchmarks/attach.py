@@ -34,7 +34,7 @@ from harness.checkpoint import manifest
 from harness.models.resnet import resnet20
 from harness.runtime.hardware import devices
 
-from timing import HARNESS, interleaved, quietly, show, wait_until
+from timing import HARNESS, interleaved, quietly, show, take_turn, wait_until
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 BATCH_SIZE = 128
@@ -218,14 +218,6 @@ def train_in_turns(host, images, steps, attached):
     if attached:
         harness.attach(trainer, "run")
     train()
-
-
-def take_turn(process):
-    """Let a frozen process run to the end of its next step, and return the seconds that took."""
-    began = time.perf_counter()
-    os.kill(process.pid, signal.SIGCONT)
-    os.waitid(os.P_PID, process.pid, os.WSTOPPED)
-    return time.perf_counter() - began
 
 
 def overhead(arguments, temporary):

@@ -7,7 +7,6 @@ import json
 import os
 import shutil
 import signal
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,7 +19,7 @@ HERE = Path(__file__).absolute().parent
 
 
 def workload(options, work, peer, *launcher):
-    root = options.cifar10 * (work in ("resnet", "resnet20", "fast"))
+    root = options.cifar10 * (work in ("resnet20", "fast"))
     with tempfile.TemporaryDirectory() as folder:
         began = time.time()
         text = quietly(
@@ -65,23 +64,6 @@ def mlp(options):
     peers = {"harness": ["harness"], "plain script": ["plain"], "plain script, fused Adam": ["plain+fused"]}
     peers.update({"Lightning": ["lightning"], "Lightning, fused Adam": ["lightning+fused"]})
     show("Default MLP, steps/s", each(race(options, "mlp", peers), lambda one: 1 / one["seconds"]), "plain script")
-
-
-def resnet(options):
-    # glibc's switches for what the harness does by itself: keeping freed memory
-    keeping = ("env", "MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**40}")
-    for precision in options.precisions:
-        peers = {"harness": [f"harness+precision={precision}"]}
-        peers["tuned script"] = [f"tuned+{precision}", *keeping, sys.executable]
-        peers |= {"plain script": ["plain"]} if precision == "fp32" else {}
-        peers |= {"ipex.optimize": [f"ipex+{precision}", *keeping, options.ipex_python]} if options.ipex_python else {}
-        results = race(options, "resnet", peers)
-        speeds = each(results, lambda one: 16 / one["seconds"])
-        show(f"ResNet-50 at 224 px, batch 16, {precision}, images/s", speeds, "tuned script")
-        show("Its peak memory, MiB", each(results, lambda one: one["peak"] / 2**20), "tuned script")
-        needed, rate = map(float, quietly(sys.executable, HERE / "flops.py", options.device, precision).split())
-        used = needed * statistics.median(speeds["harness"])
-        print(f"  {used / 1e9:.0f} GFLOP/s, which is {used / rate:.0%} of a large matrix product's {rate / 1e9:.0f}")
 
 
 def fast(options):
@@ -206,14 +188,12 @@ def scaling(options):
 
 def main():
     parts = {part.__name__: part for part in (overhead, loading, mlp, checkpoints, starts, scaling, many)}
-    parts |= (on_images := {part.__name__: part for part in (resnet, fast, virtual)})
+    parts |= (on_images := {part.__name__: part for part in (fast, virtual)})
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"some of: {', '.join(parts)} (default: all)")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--precisions", nargs="+", default=["fp32"], help="for ResNet-50")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--cifar10", type=os.path.abspath, default=None, help="a folder with train/<class>/ images")
-    parser.add_argument("--ipex-python", type=os.path.abspath, help="the python of an environment with IPEX")
     options = parser.parse_args()
     options.cifar10 = options.cifar10 or ""
     if unknown := set(options.parts) - set(parts):

@@ -1,6 +1,8 @@
 """Measuring contenders in turn, and reading a run from outside."""
 
 import json
+import os
+import signal
 import statistics
 import subprocess
 import sys
@@ -17,6 +19,16 @@ def interleaved(contenders, repeats):
         for name, measure in contenders.items():
             results[name].append(measure())
     return results
+
+
+def take_turn(process):
+    """Let a frozen process run until it freezes itself after its next step, and return the seconds that took."""
+    began = time.perf_counter()
+    os.kill(process.pid, signal.SIGCONT)
+    change = os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED)
+    if change.si_code != os.CLD_STOPPED:
+        raise ChildProcessError(f"A contender ended during its turn, with the status or signal {change.si_status}.")
+    return time.perf_counter() - began
 
 
 def show(title, results, against):

@@ -5,7 +5,6 @@ Every peer is timed by the same hook on its optimizer, and logs its loss at ever
 
 import json
 import os
-import resource
 import sys
 import time
 from pathlib import Path
@@ -16,7 +15,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, TensorDataset
 
-STEPS = {"linear": (300, 4000), "mlp": (100, 1000), "resnet": (3, 9), "start": (0, 1)}  # warm-up, and in all
+STEPS = {"linear": (300, 4000), "mlp": (100, 1000), "start": (0, 1)}  # warm-up, and in all
 STEPS |= {"resnet20": (5, 35), "fast": (2, 14)}
 OVERRIDES = {
     "linear": ["experiment=mlp_noise", "model.hidden=[]", "data.outputs=10", "data.samples=32000"],
@@ -39,13 +38,10 @@ def stopwatch(work, device):
         if seen["steps"] == first:
             seen["began"] = time.time()
         if seen["steps"] == last:
-            host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-            peak = host if device == "cpu" else torch.accelerator.max_memory_allocated()
-            result = {"seconds": (time.time() - seen["began"]) / (last - first), "ended": time.time(), "peak": peak}
+            result = {"seconds": (time.time() - seen["began"]) / (last - first), "ended": time.time()}
             os.write(1, f"RESULT {json.dumps(result)}\n".encode())  # in one piece, beside another rank's
 
     register_optimizer_step_post_hook(hook)
-    return hook
 
 
 def parts(work, root, fused):
@@ -193,7 +189,7 @@ def own_loop(model, make_optimizer, batches, criterion, device, steps):
 
 
 def main(work, peer, device, root=""):
-    hook = stopwatch(work, device)
+    stopwatch(work, device)
     steps = STEPS[work][1]
     name, *more = peer.split("+")
     if name == "harness":
@@ -201,8 +197,6 @@ def main(work, peer, device, root=""):
 
         words = [*OVERRIDES[work], *([f"data.root={root}"] if root else []), f"device={device}", *more]
         return command(["train", *words, "trainer.epochs=999", f"trainer.stop_at={steps}"])
-    if name in ("tuned", "ipex"):
-        return tuned(root, device, steps, more[0], hook if name == "ipex" else None)
     if work == "fast":
         return plain_fast(root, device, steps)
     return globals()[name](*parts(work, root, bool(more)), device, steps)
