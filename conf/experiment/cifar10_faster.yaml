@@ -1,5 +1,5 @@
 # @package _global_
-# cifar10_fast in about half of cifar10_fast_gpu's time on a CPU. Its first seven epochs train on smaller images.
+# cifar10_fast in about half of cifar10_fast_gpu's time on a CPU. Its first six epochs train on smaller images.
 defaults:
   - cifar10_fast
 
@@ -7,11 +7,15 @@ name: cifar10_faster
 model:
   whiten_on: 5000
 data:
-  batch_size: 1000
-  early_sizes: [20, 20, 20, 20, 24, 24, 24]
+  batch_size: 800
+  early_sizes: [24, 24, 24, 24, 24, 24]
 optimizer:
-  lr: 0.12
-  momentum: 0.7
+  lr: 0.135
+  momentum: 0.74
   groups:
-    biases: {lr: 53}
-    head: {lr: 670}
+    biases: {lr: 40, weight_decay: 3.8e-4}
+    head: {lr: 690, weight_decay: 1.3e-5}
+scheduler:
+  warmup_steps: 30
+trainer:
+  epochs: 9
