@@ -10,7 +10,7 @@ train: .venv/installed-for-training
 	$(BIN)/python -m harness train $(ARGS)
 
 test: .venv/installed
-	$(BIN)/python $(PYTEST) -m "not slow"
+	$(BIN)/python $(PYTEST) -m "not slow and not long"
 
 # torchrun, the sweep plugins, real images, random kills and installing from a wheel
 test-slow: .venv/installed .venv-minio .venv-mlflow

@@ -6,7 +6,7 @@ import pickle
 import random
 import sys
 from collections import deque
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from harness.training.graphs.replayed import PLAIN
 _MOST_ITEMS = 64  # that are looked at in one list or dict
 _CONTAINERS = (dict, list, tuple, set, deque)
 _MODULE_INTERNALS = vars(nn.Module()).keys() - {"training"}  # its tables of hooks, parameters and submodules
-_is_users_class = functools.cache(untracked.is_users_class)
+_is_users_class: Callable[[Any], bool] = functools.cache(untracked.is_users_class)
 
 Fingerprints = dict[str, Hashable]
 
@@ -30,7 +30,7 @@ def members(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Yield the values that the roots hold, with their paths, looking into modules and into the user's own objects."""
     waiting = list(roots.items())
     seen = set(map(id, roots.values()))
-    classes = {}  # a set that keeps its order
+    classes: dict[type, None] = {}  # a set that keeps its order
     while waiting:
         path, owner = waiting.pop()
         classes[type(owner)] = None
