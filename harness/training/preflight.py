@@ -29,7 +29,7 @@ from harness.training.schedules import Plan
 
 
 def device_for(config: Config, ranks: Ranks, heartbeat: Heartbeat) -> torch.device:
-    """Select the attempt's device, and check that the settings which depend on a device can work."""
+    """Select the attempt's device, and check that the settings for IPEX and the fallback device can work."""
     try:  # after a crash, device=auto must not settle for the CPU because the GPU has gone
         device = devices.resolve(heartbeat.handover.device.decode() or config.device, ranks.local_rank)
     except InputError:
@@ -40,14 +40,18 @@ def device_for(config: Config, ranks: Ranks, heartbeat: Heartbeat) -> torch.devi
     devices.select(device)
     if config.ipex and (reason := ipex.why_unusable(device)):
         raise InputError(f"ipex=true cannot work: {reason}\nTo go on without it, add ipex=false.")
-    if config.trainer.cuda_graph and device.type != "cuda":
-        raise InputError(f"trainer.cuda_graph needs a CUDA device, and this is {device}. Add trainer.cuda_graph=false.")
     if config.recovery.fallback_device:
         try:
             devices.resolve(config.recovery.fallback_device)
         except InputError as problem:
             raise InputError(f"Correct recovery.fallback_device: {str(problem).splitlines()[0]}") from None
     return device
+
+
+def require_cuda_for_graph(config: Config, device: torch.device) -> None:
+    """Refuse to train with `trainer.cuda_graph` on a device that has no CUDA graphs."""
+    if config.trainer.cuda_graph and device.type != "cuda":
+        raise InputError(f"trainer.cuda_graph needs a CUDA device, and this is {device}. Add trainer.cuda_graph=false.")
 
 
 def with_precision(config: Config, device: torch.device) -> Config:

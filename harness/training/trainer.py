@@ -49,6 +49,7 @@ def train(
 ) -> None:
     """Make one attempt at the run in a folder that is locked."""
     device = preflight.device_for(config, ranks, heartbeat)
+    preflight.require_cuda_for_graph(config, device)
     settled = preflight.with_precision(config, device)
     devices.keep_freed_memory(is_sharded=config.strategy == "fsdp")
     code_record.use(_recorder(config, folder) if config.code == "recorded" else None)

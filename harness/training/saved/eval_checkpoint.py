@@ -27,8 +27,7 @@ def evaluate_checkpoint(
 
     `inspect` is called once, while the model has the weights that were trained and not their average.
     """
-    trainer = dataclasses.replace(config.trainer, cuda_graph=False)
-    config = dataclasses.replace(config, strategy="single", ipex=False, trainer=trainer)
+    config = dataclasses.replace(config, strategy="single", ipex=False)
     device = preflight.device_for(config, Ranks(), Heartbeat())
     config = preflight.with_precision(config, device)
     checkpoint = source if isinstance(source, CheckpointReader) else None
