@@ -22,10 +22,15 @@ from harness.training.trainer import Trainer
 WORKERS = 2
 
 
-def killed_and_resumed(recipe: Sequence[str], bench: Bench, as_rank: bool = False) -> Finding:
-    """Train the recipe straight, and again with a kill. The resume has a process of its own."""
+def killed_and_resumed(
+    recipe: Sequence[str], bench: Bench, as_rank: bool = False, if_killed: Sequence[str] = ()
+) -> Finding:
+    """Train the recipe straight, and again with a kill. The resume has a process of its own.
+
+    `if_killed` lists overrides that only the killed run gets, and that must change no bit.
+    """
     straight = bench.rerun("straight", *recipe)
-    killed = bench.rerun("killed", *recipe)
+    killed = bench.rerun("killed", *recipe, *if_killed)
     bench.train(Job(straight), Job(killed, after_step=selftest.kill), as_rank=as_rank)
     bench.train(Job(killed), as_rank=as_rank)
     return compared(straight, killed)
@@ -54,11 +59,7 @@ def as_a_graph(bench: Bench) -> Finding:
     """Compare an eager run with a killed one whose steps are replayed as a CUDA graph."""
     if bench.kind != "cuda":
         return Finding("not applicable", f"{bench.kind} has no CUDA graphs")
-    straight = bench.rerun("straight", *selftest.MODELS["ResNet-20"])
-    killed = bench.rerun("killed", *selftest.MODELS["ResNet-20"], "trainer.cuda_graph=true")
-    bench.train(Job(straight), Job(killed, after_step=selftest.kill))
-    bench.train(Job(killed))
-    return compared(straight, killed)
+    return killed_and_resumed(selftest.MODELS["ResNet-20"], bench, if_killed=["trainer.cuda_graph=true"])
 
 
 def compiled(bench: Bench) -> Finding:
